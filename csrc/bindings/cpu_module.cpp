@@ -1,0 +1,92 @@
+// fused_lstm._cpu
+#include "bindings/operations.h"
+#include "cpu/backend.h"
+
+namespace fl::bindings {
+namespace {
+
+// Runs Python's signal handlers from inside a long call, and throws what they raise.
+void poll_signals() {
+  py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+class CpuBackend {
+ public:
+  CpuBackend(Intake&, py::handle) {}
+
+  static int64_t tape_width(const Sizes& sizes) { return cpu::tape_width(sizes); }
+
+  bool adopt_packed(py::handle given, Weights& weights) {
+    if (PyTuple_Check(given.ptr()) || !py::isinstance<cpu::Packed>(given)) return false;
+    packed_ = given.cast<const cpu::Packed*>();
+    weights = packed_->weights();
+    return true;
+  }
+
+  void forward(const Forward& call) {
+    py::gil_scoped_release released;
+    cpu::forward(call, packed_, poll_signals);
+  }
+
+  void backward(const Backward& call) {
+    py::gil_scoped_release released;
+    cpu::backward(call, poll_signals);
+  }
+
+  void embed(const Embedding& call) {
+    py::gil_scoped_release released;
+    cpu::embed(call);
+  }
+
+  void embed_backward(const Embedding& call, const SparseRows& dtable) {
+    py::gil_scoped_release released;
+    cpu::embed_backward(call, dtable);
+  }
+
+  void add_rows(const RowUpdate& call) {
+    py::gil_scoped_release released;
+    cpu::add_rows(call);
+  }
+
+ private:
+  const cpu::Packed* packed_ = nullptr;
+};
+
+void check_weights(py::handle weights, py::handle runtime) {
+  named("Weights", [&] {
+    Intake intake(runtime);
+    std::vector<CellWeights> storage;
+    read_weights(intake, weights, storage);
+  });
+}
+
+std::unique_ptr<cpu::Packed> pack(py::handle given, const std::string& format) {
+  return named("pack", [&] {
+    Intake intake{py::none()};
+    std::vector<CellWeights> storage;
+    const Weights weights = read_weights(intake, given, storage);
+    py::gil_scoped_release released;
+    return std::make_unique<cpu::Packed>(weights, format);
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  define_operations<CpuBackend>(module);
+  module.def("check_weights", check_weights);
+  py::class_<cpu::Packed>(module, "Packed")
+      .def(py::init(&pack))
+      .def_property_readonly("nbytes", &cpu::Packed::bytes);
+  module.def("instruction_sets", cpu::instruction_sets);
+  module.def("instruction_set", cpu::instruction_set);
+  module.def("use_instruction_set", [](const std::string& name) {
+    named("FUSED_LSTM_ISA", [&] { cpu::use_instruction_set(name); });
+  });
+  module.def("max_threads", cpu::max_threads);
+  module.def("force_plan", cpu::force_plan, py::arg("threads") = 0, py::arg("unit_slices") = 0,
+             py::arg("chunk_tokens") = 0, py::arg("pack") = -1);
+}
+
+}  // namespace fl::bindings

@@ -1,0 +1,91 @@
+// The operations that every back end's module exports, written once over a `Backend`:
+//
+//   static int64_t tape_width(const Sizes&);
+//   Backend(Intake&, py::handle runtime);          one per call
+//   bool adopt_packed(py::handle, Weights&);       true if these are its own packed weights
+//   void forward(const Forward&);                  these five release the GIL while they work
+//   void backward(const Backward&);
+//   void embed(const Embedding&);
+//   void embed_backward(const Embedding&, const SparseRows&);
+//   void add_rows(const RowUpdate&);
+//
+// fused_lstm/_native.py documents the Python side.
+#pragma once
+
+#include <pybind11/stl.h>
+
+#include "bindings/read.h"
+
+namespace fl::bindings {
+
+template <class Backend>
+void define_operations(py::module_& module) {
+  using py::handle;
+
+  module.def("tape_width",
+             [](int64_t hidden, int64_t projection, int64_t layers, int64_t directions) {
+               return Backend::tape_width({0, hidden, projection, layers, directions});
+             });
+
+  module.def("forward", [](handle x, handle weights, handle state, handle final_state,
+                           handle options, handle out, handle cells, handle tape, handle runtime) {
+    return named("fused_lstm", [&] {
+      Intake intake(runtime);
+      Backend backend(intake, runtime);
+      Forward call;
+      std::vector<CellWeights> storage;
+      if (!backend.adopt_packed(weights, call.weights))
+        call.weights = read_weights(intake, weights, storage);
+      read_forward(intake, call, x, state, final_state, options, out, cells, tape);
+      validate(call, !tape.is_none(), Backend::tape_width, intake);
+      backend.forward(call);
+      return py::make_tuple(intake.result("out", out), intake.result("tape", tape));
+    });
+  });
+
+  module.def("backward", [](handle x, handle weights, handle options, handle tape, handle upstream,
+                            handle gradients, handle runtime) {
+    named("fused_lstm backward", [&] {
+      Intake intake(runtime);
+      Backend backend(intake, runtime);
+      Backward call;
+      std::vector<CellWeights> storage, gradient_storage;
+      call.weights = read_weights(intake, weights, storage);
+      read_backward(intake, call, x, options, tape, upstream, gradients, gradient_storage);
+      validate(call, Backend::tape_width);
+      backend.backward(call);
+    });
+  });
+
+  module.def("embed", [](handle tokens, handle batch_first, handle out, handle runtime) {
+    return named("embedding_dropout", [&] {
+      Intake intake(runtime);
+      Embedding call = read_embedding(intake, tokens, batch_first, out, "out");
+      validate(call, intake);
+      Backend(intake, runtime).embed(call);
+      return intake.result("out", out);
+    });
+  });
+
+  module.def("embed_backward",
+             [](handle tokens, handle batch_first, handle dx, handle gradient, handle runtime) {
+               named("embedding_dropout backward", [&] {
+                 Intake intake(runtime);
+                 Embedding call = read_embedding(intake, tokens, batch_first, dx, "dx");
+                 const SparseRows dtable = read_sparse(intake, gradient);
+                 validate(call, dtable);
+                 Backend(intake, runtime).embed_backward(call, dtable);
+               });
+             });
+
+  module.def("add_rows", [](handle table, handle update, double scale, handle runtime) {
+    named("add_to", [&] {
+      Intake intake(runtime);
+      const RowUpdate call{intake.view(table, "table"), read_sparse(intake, update), scale};
+      validate(call);
+      Backend(intake, runtime).add_rows(call);
+    });
+  });
+}
+
+}  // namespace fl::bindings

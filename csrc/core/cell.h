@@ -1,0 +1,97 @@
+// The LSTM cell equations, over a SIMD vector or a CUDA scalar.
+//
+// `Math` supplies the number type and the few operations that differ between devices:
+//   Value, Scalar            a vector and its element, or one scalar type twice
+//   exp(x), expm1(x)         exp may overflow to infinity; expm1 is never given more than 40
+//   divide(a, b)             b >= 1, and may be infinite
+//   at_most(x, limit), at_least(x, limit)
+// Each returns NaN for a NaN.
+#pragma once
+
+#include "core/base.h"
+
+namespace fl {
+
+template <class Value>
+struct Gates {
+  Value i, f, g, o;
+};
+
+// ONNX's variations on the cell, for inference.
+struct Variant {
+  double clip = 0;       // Bound on each gate's pre-activation; 0 for none.
+  bool coupled = false;  // f = 1 - i.
+};
+
+template <class Math>
+struct Cell {
+  using Value = typename Math::Value;
+  using Scalar = typename Math::Scalar;
+
+  struct Peepholes {
+    Value i, f, o;
+  };
+
+  struct Step {
+    Gates<Value> gates;  // After their activations.
+    Value c;
+    Value h;  // Before any projection.
+  };
+
+  struct StepGradient {
+    Gates<Value> gates;  // With respect to the pre-activations.
+    Value c;             // With respect to the previous cell state.
+  };
+
+  static constexpr Scalar kOne = 1;
+
+  static FL_INLINE Value sigmoid(Value x) {
+    return Math::divide(Value{} + kOne, Math::exp(-x) + kOne);
+  }
+
+  // Through expm1, so that small inputs keep their relative accuracy.
+  static FL_INLINE Value tanh(Value x) {
+    const Value e = Math::expm1(Math::at_most(x + x, Scalar(40)));
+    return Math::divide(e, e + Scalar(2));
+  }
+
+  // With the default arguments everything but the plain cell folds away.
+  static FL_INLINE Step forward(Gates<Value> z, Value c_before, Variant variant = {},
+                                const Peepholes* peepholes = nullptr) {
+    if (peepholes) {
+      z.i += peepholes->i * c_before;
+      z.f += peepholes->f * c_before;
+    }
+    const Value i = sigmoid(clipped(z.i, variant));
+    const Value f = variant.coupled ? kOne - i : sigmoid(clipped(z.f, variant));
+    const Value g = tanh(clipped(z.g, variant));
+    const Value c = f * c_before + i * g;
+    if (peepholes) z.o += peepholes->o * c;
+    const Value o = sigmoid(clipped(z.o, variant));
+    return {{i, f, g, o}, c, o * tanh(c)};
+  }
+
+  // `dh` and `dc` are the gradients of Step::h and Step::c from outside this step.
+  static FL_INLINE StepGradient backward(Gates<Value> gates, Value c_before, Value dh, Value dc) {
+    const auto [i, f, g, o] = gates;
+    const Value squashed = tanh(f * c_before + i * g);
+    dc += dh * o * (kOne - squashed * squashed);
+    return {{dc * g * i * (kOne - i), dc * c_before * f * (kOne - f), dc * i * (kOne - g * g),
+             dh * squashed * o * (kOne - o)},
+            dc * f};
+  }
+
+  // Step::h again, for the gradient of a projection.
+  static FL_INLINE Value output(Gates<Value> gates, Value c_before) {
+    return gates.o * tanh(gates.f * c_before + gates.i * gates.g);
+  }
+
+ private:
+  static FL_INLINE Value clipped(Value x, Variant variant) {
+    if (variant.clip == 0) return x;
+    const auto bound = static_cast<Scalar>(variant.clip);
+    return Math::at_least(Math::at_most(x, bound), -bound);
+  }
+};
+
+}  // namespace fl

@@ -1,0 +1,254 @@
+"""The learned values of an LSTM, as they are trained and as they are packed for inference."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fused_lstm import _cpu
+from fused_lstm._arrays import Array, Runtime, dtype_name, runtime_of, runtime_on, widened
+from fused_lstm._native import CellWeights
+from fused_lstm._state import State
+
+_KEY = re.compile(rf"({'|'.join(CellWeights._fields)})(?:_l(\d+)(_reverse)?)?")
+
+
+def _size(value: Any, name: str, least: int) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if size < least:
+        raise ValueError(f"{name} must be at least {least}, got {size}")
+    return size
+
+
+def _float_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name != "bfloat16":
+        try:
+            name = np.dtype(dtype if isinstance(dtype, type) else name).name
+        except TypeError:
+            name = repr(dtype)
+    if name not in ("float32", "float64", "float16", "bfloat16"):
+        raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, got {name}")
+    return name
+
+
+class _Model:
+    """What plain and packed weights have in common."""
+
+    input_size: int
+    hidden_size: int
+    proj_size: int
+    num_layers: int
+    directions: int
+    dtype: str
+    """The dtype of `x`, `y` and `h`."""
+    _runtime: Runtime
+    _native: Any  # What the native forward takes.
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.directions == 2
+
+    @property
+    def device(self) -> str:
+        return self._runtime.device
+
+    def zero_state(self, batch: int) -> State:
+        """A state of zeros for `batch` streams, on the weights' device."""
+        return self._state(_size(batch, "batch", 0), self._runtime.zeros)
+
+    def _state(self, batch: int, make: Callable[[tuple[int, ...], str], Array]) -> State:
+        rows = (self.num_layers * self.directions, batch)
+        return State(
+            make((*rows, self.proj_size or self.hidden_size), self.dtype),
+            make((*rows, self.hidden_size), widened(self.dtype)),
+        )
+
+    def __repr__(self) -> str:
+        names = "input_size hidden_size num_layers bidirectional proj_size dtype device".split()
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"{type(self).__name__}({fields})"
+
+
+class Weights(_Model):
+    """An LSTM's weights in `nn.LSTM`'s layout. It wraps its arrays, so edits to them take effect.
+
+    Args:
+        cells: One `CellWeights` for each direction of each layer, layer by layer.
+        bidirectional: Whether each layer has two of them.
+    """
+
+    def __init__(self, cells: Iterable[CellWeights], bidirectional: bool = False) -> None:
+        self.cells = tuple(cells)
+        self.directions = 2 if bidirectional else 1
+        self._native = (self.cells, self.directions)
+        self._runtime = runtime_of(self.cells[0][0] if self.cells else None)
+        _cpu.check_weights(self._native, self._runtime)
+        first = self.cells[0]
+        self.input_size = first.weight_ih.shape[1]
+        self.hidden_size = first.weight_ih.shape[0] // 4
+        self.proj_size = 0 if first.weight_hr is None else first.weight_hr.shape[0]
+        self.num_layers = len(self.cells) // self.directions
+        self.biases = (first.bias_ih is not None) + (first.bias_hh is not None)
+        self.dtype = dtype_name(first.weight_ih)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.cells, self.bidirectional)
+
+    @classmethod
+    def random(
+        cls,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        biases: int = 2,
+        scale: float | None = None,
+        dtype: Any = "float32",
+        seed: Any = None,
+    ) -> "Weights":
+        """NumPy weights drawn uniformly from ±`scale`, by default PyTorch's 1/sqrt(hidden_size)."""
+        input_size = _size(input_size, "input_size", 0)
+        hidden_size = _size(hidden_size, "hidden_size", 1)
+        num_layers = _size(num_layers, "num_layers", 1)
+        proj_size = _size(proj_size, "proj_size", 0)
+        if biases not in (0, 1, 2):
+            raise ValueError(f"biases must be 0, 1 or 2, got {biases!r}")
+        bound = hidden_size**-0.5 if scale is None else scale
+        if not 0 <= bound < math.inf:
+            raise ValueError(f"scale must be finite and not negative, got {scale!r}")
+        dtype = _float_name(dtype)
+        rng = np.random.default_rng(seed)
+
+        def draw(*shape: int) -> Array:
+            return rng.uniform(-bound, bound, shape).astype(dtype)
+
+        gates, output = 4 * hidden_size, proj_size or hidden_size
+        directions = 2 if bidirectional else 1
+        cells = [
+            CellWeights(
+                draw(gates, directions * output if layer else input_size),
+                draw(gates, output),
+                draw(gates) if biases >= 1 else None,
+                draw(gates) if biases == 2 else None,
+                draw(proj_size, hidden_size) if proj_size else None,
+            )
+            for layer in range(num_layers)
+            for _ in range(directions)
+        ]
+        return cls(cells, bidirectional)
+
+    @classmethod
+    def from_state_dict(cls, mapping: Mapping[str, Array], prefix: str = "") -> "Weights":
+        """Wraps arrays under the keys of an `nn.LSTM` or `nn.LSTMCell`, without copying.
+
+        Args:
+            mapping: Arrays by name.
+            prefix: Picks one module out of a whole checkpoint, as in `"encoder.rnn."`.
+        """
+        if prefix and not any(key.startswith(prefix + "weight_") for key in mapping):
+            prefix = prefix.removesuffix(".") + "."
+        found: dict[tuple[int, bool], dict[str, Array]] = {}
+        for key, array in mapping.items():
+            if not key.startswith(prefix):
+                continue
+            match = _KEY.fullmatch(key.removeprefix(prefix))
+            if match is None:
+                raise ValueError(
+                    f"{key!r} is not a key of an LSTM; use prefix= to pick one out of a checkpoint"
+                )
+            cell = found.setdefault((int(match[2] or 0), bool(match[3])), {})
+            if match[1] in cell:
+                raise ValueError(f"{key!r} names an array that another key has already given")
+            cell[match[1]] = array
+
+        bidirectional = any(reverse for _, reverse in found)
+        cells = []
+        for layer in range(1 + max((layer for layer, _ in found), default=0)):
+            for reverse in (False, True)[: 1 + bidirectional]:
+                arrays = found.get((layer, reverse), {})
+                for stem in ("weight_ih", "weight_hh", *found.get((0, False), ())):
+                    if stem not in arrays:
+                        raise ValueError(f"missing key {prefix + _key(stem, layer, reverse)!r}")
+                cells.append(CellWeights(**arrays))
+        return cls(cells, bidirectional)
+
+    def state_dict(self) -> dict[str, Array]:
+        """The arrays themselves, under `nn.LSTM`'s keys and in its order."""
+        return {
+            _key(stem, *divmod(index, self.directions)): array
+            for index, cell in enumerate(self.cells)
+            for stem, array in zip(cell._fields, cell, strict=True)
+            if array is not None
+        }
+
+    def arrays(self) -> list[Array]:
+        """The arrays themselves, in the order of `state_dict`, for an optimiser."""
+        return [array for cell in self.cells for array in cell if array is not None]
+
+    def map(self, function: Callable[[Array], Array]) -> "Weights":
+        """The weights made of `function(array)` for each array."""
+        cells = (
+            CellWeights(*(None if array is None else function(array) for array in cell))
+            for cell in self.cells
+        )
+        return Weights(cells, self.bidirectional)
+
+    def to(self, device: str | None = None, dtype: Any = None) -> "Weights":
+        """A copy on `device`, "cpu" or "cuda[:n]", with `dtype`. None keeps either as it is."""
+        name = self.dtype if dtype is None else _float_name(dtype)
+        source = self._runtime
+        if device is None or str(device) == source.device:
+            return self.map(lambda array: source.convert(array, name))
+        target = runtime_on(str(device))
+        return self.map(lambda array: target.convert(source.to_numpy(array), name))
+
+    def pack(self, format: str | None = None) -> "PackedWeights":
+        """An immutable copy laid out for inference.
+
+        Args:
+            format: "float32", "float64", or the smaller "bfloat16", "float16" and "int8", which
+                take and return float32. By default, the weights' own dtype.
+        """
+        return PackedWeights(self, self.dtype if format is None else format)
+
+
+class PackedWeights(_Model):
+    """The result of `Weights.pack`."""
+
+    def __init__(self, weights: Weights, format: str) -> None:
+        formats = ("float32", "float64", "bfloat16", "float16", "int8")
+        if format not in formats:
+            raise ValueError(f"format must be one of {formats}, got {format!r}")
+        self.format = format
+        self.input_size = weights.input_size
+        self.hidden_size = weights.hidden_size
+        self.proj_size = weights.proj_size
+        self.num_layers = weights.num_layers
+        self.directions = weights.directions
+        self.dtype = widened(format)
+        self._runtime = weights._runtime
+        if weights.dtype != self.dtype:
+            weights = weights.to(dtype=self.dtype)
+        self._native = _cpu.Packed(weights._native, format)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("packed weights fit one CPU only: save or send the Weights, and pack there")
+
+    def __deepcopy__(self, memo: object) -> "PackedWeights":
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._native.nbytes)
+
+
+def _key(stem: str, layer: int, reverse: int) -> str:
+    return f"{stem}_l{layer}{'_reverse' if reverse else ''}"

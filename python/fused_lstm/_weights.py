@@ -2,13 +2,14 @@
 
 import math
 import operator
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from fused_lstm import _cpu
+from fused_lstm import _cpu, _files
 from fused_lstm._arrays import Array, Runtime, dtype_name, runtime_of, runtime_on, widened
 from fused_lstm._native import CellWeights
 from fused_lstm._state import State
@@ -35,7 +36,7 @@ def _float_name(dtype: Any) -> str:
             name = repr(dtype)
     if name not in ("float32", "float64", "float16", "bfloat16"):
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, got {name}")
-    return name
+    return _files.numpy_dtype(name).name
 
 
 class _Model:
@@ -71,9 +72,9 @@ class _Model:
         )
 
     def __repr__(self) -> str:
-        names = "input_size hidden_size num_layers bidirectional proj_size dtype device".split()
+        names = ("input_size", "hidden_size", "num_layers", "bidirectional", "proj_size")
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-        return f"{type(self).__name__}({fields})"
+        return f"{type(self).__name__}({fields}, dtype={self.dtype!r}, device={self.device!r})"
 
 
 class Weights(_Model):
@@ -153,21 +154,13 @@ class Weights(_Model):
             mapping: Arrays by name.
             prefix: Picks one module out of a whole checkpoint, as in `"encoder.rnn."`.
         """
-        if prefix and not any(key.startswith(prefix + "weight_") for key in mapping):
-            prefix = prefix.removesuffix(".") + "."
+        prefix, matches = _lstm_keys(mapping, prefix)
         found: dict[tuple[int, bool], dict[str, Array]] = {}
-        for key, array in mapping.items():
-            if not key.startswith(prefix):
-                continue
-            match = _KEY.fullmatch(key.removeprefix(prefix))
-            if match is None:
-                raise ValueError(
-                    f"{key!r} is not a key of an LSTM; use prefix= to pick one out of a checkpoint"
-                )
+        for key, match in matches.items():
             cell = found.setdefault((int(match[2] or 0), bool(match[3])), {})
             if match[1] in cell:
                 raise ValueError(f"{key!r} names an array that another key has already given")
-            cell[match[1]] = array
+            cell[match[1]] = mapping[key]
 
         bidirectional = any(reverse for _, reverse in found)
         cells = []
@@ -188,6 +181,43 @@ class Weights(_Model):
             for stem, array in zip(cell._fields, cell, strict=True)
             if array is not None
         }
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        prefix: str = "",
+        *,
+        extra: Mapping[str, Array] | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        """Writes a safetensors file with `nn.LSTM`'s keys, atomically.
+
+        Args:
+            path: Replaced in one step, or left as it was.
+            prefix: Goes before each key, as in `"rnn."`.
+            extra: The model's other arrays, to make one checkpoint. They need a `prefix`.
+            metadata: Text for the file's header.
+        """
+        prefix = prefix and prefix.removesuffix(".") + "."
+        for key in extra or ():
+            if key.startswith(prefix):
+                raise ValueError(f"extra key {key!r} needs the LSTM under a prefix of its own")
+        arrays = {prefix + key: array for key, array in self.state_dict().items()}
+        _files.write(path, {**arrays, **(extra or {})}, metadata or {})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], prefix: str = "") -> "Weights":
+        """NumPy weights from a safetensors file that `save` or PyTorch wrote.
+
+        Args:
+            path: The file.
+            prefix: Picks one module out of a whole checkpoint. The rest is not read.
+        """
+        try:
+            arrays = _files.read(path, lambda keys: _lstm_keys(keys, prefix)[1])
+            return cls.from_state_dict(arrays, prefix)
+        except ValueError as error:
+            raise ValueError(f"cannot load {path}: {error}") from None
 
     def arrays(self) -> list[Array]:
         """The arrays themselves, in the order of `state_dict`, for an optimiser."""
@@ -252,3 +282,30 @@ class PackedWeights(_Model):
 
 def _key(stem: str, layer: int, reverse: int) -> str:
     return f"{stem}_l{layer}{'_reverse' if reverse else ''}"
+
+
+def _lstm_keys(keys: Collection[str], prefix: str) -> tuple[str, dict[str, re.Match[str]]]:
+    """The prefix with any missing dot, and the keys under it, which must be those of one LSTM."""
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    for key in keys:
+        if not isinstance(key, str):
+            raise TypeError(f"the keys of a state dict must be strings, got {type(key).__name__}")
+    if prefix and not any(key.startswith(prefix + "weight_") for key in keys):
+        prefix = prefix.removesuffix(".") + "."
+
+    def hint() -> str:
+        starts = (re.fullmatch(r"(.*)weight_ih(_l0)?", key) for key in keys)
+        others = [repr(start[1]) for start in starts if start and start[1] != prefix]
+        return f"; try prefix={' or '.join(others)}" if others else ""
+
+    matches = {}
+    for key in keys:
+        if key.startswith(prefix):
+            match = _KEY.fullmatch(key.removeprefix(prefix))
+            if match is None:
+                raise ValueError(f"{key!r} is not a key of an LSTM{hint()}")
+            matches[key] = match
+    if not matches:
+        raise ValueError(f"missing key {prefix + 'weight_ih_l0'!r}{hint()}")
+    return prefix, matches

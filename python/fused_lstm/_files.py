@@ -1,0 +1,107 @@
+"""Named arrays in safetensors files, with a format version and a checksum for each."""
+
+import json
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from fused_lstm._arrays import Array, dtype_name, runtime_of
+
+FORMAT_VERSION = "1"
+_VERSION_KEY = "fused_lstm.format"
+_CHECKSUMS_KEY = "fused_lstm.crc32"  # A JSON object: array name -> CRC-32 of its bytes.
+_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    """NumPy learns of bfloat16 from ml_dtypes, which is too slow to import for nothing."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def on_host(array: Array) -> np.ndarray:
+    """Any kind of array as a C-contiguous, native-endian NumPy array, copied only if need be."""
+    runtime = runtime_of(array)
+    if not isinstance(array, np.ndarray) and dtype_name(array) == "bfloat16":
+        # PyTorch hands NumPy no bfloat16, and the detour through float32 is exact.
+        return runtime.to_numpy(runtime.convert(array, "float32")).astype(numpy_dtype("bfloat16"))
+    host = runtime.to_numpy(array)
+    return np.asarray(host, host.dtype.newbyteorder("="), order="C")
+
+
+def write(
+    path: str | os.PathLike[str], arrays: Mapping[str, Array], metadata: Mapping[str, str]
+) -> None:
+    """Replaces `path` in one step: a reader, or a crash, finds the old file or the new one."""
+    hosted = {name: on_host(array) for name, array in arrays.items()}
+    checksums = {name: _checksum(array) for name, array in hosted.items()}
+    header = {**metadata, _VERSION_KEY: FORMAT_VERSION, _CHECKSUMS_KEY: json.dumps(checksums)}
+    # The library's own save_file neither syncs nor obeys the umask.
+    content = safetensors.numpy.save(hosted, header)
+
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {path}: it exists and is not a regular file")
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(
+    path: str | os.PathLike[str], select: Callable[[list[str]], Iterable[str]]
+) -> dict[str, np.ndarray]:
+    """Reads the floating-point arrays that `select` picks from the file's names, and no others."""
+    open(path, "rb").close()  # The library misreports directories and missing permissions.
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            checksums = _checksums(file.metadata() or {})
+            arrays = {}
+            for name in select(file.keys()):
+                if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
+                    raise ValueError(f"{name!r} must hold floats of 16 bits or more, got {dtype}")
+                numpy_dtype(_FLOATS[dtype])  # The library looks dtypes up by name.
+                arrays[name] = file.get_tensor(name)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"it is damaged, or not a safetensors file ({error})") from None
+    for name, array in arrays.items():
+        if name in checksums and checksums[name] != _checksum(array):
+            raise ValueError(f"it is damaged: {name!r} does not match its checksum")
+    return arrays
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8).data)
+
+
+def _checksums(metadata: Mapping[str, str]) -> dict[str, int]:
+    """Files that other programs wrote have neither a version nor checksums."""
+    version = metadata.get(_VERSION_KEY, FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version!r} and this release reads {FORMAT_VERSION!r}: "
+            "upgrade fused-lstm"
+        )
+    try:
+        return dict(json.loads(metadata.get(_CHECKSUMS_KEY, "{}")))
+    except (TypeError, ValueError):
+        raise ValueError("it is damaged: its checksums are unreadable") from None

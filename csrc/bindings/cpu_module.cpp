@@ -1,4 +1,6 @@
 // fused_lstm._cpu
+#include <pybind11/numpy.h>
+
 #include "bindings/operations.h"
 #include "cpu/backend.h"
 
@@ -71,6 +73,16 @@ std::unique_ptr<cpu::Packed> pack(py::handle given, const std::string& format) {
   });
 }
 
+// The masks themselves, for an adapter that has to apply them outside the kernels.
+bool unit_dropped(double p, int64_t seed, int purpose, int64_t place, int64_t stream,
+                  int64_t counter, int64_t unit) {
+  return is_dropped(Rate(p), mask_key(seed, Purpose(purpose), place, stream, counter), unit);
+}
+
+bool word_dropped(double p, int64_t seed, int scope, int64_t stream, int64_t step, int64_t word) {
+  return word_is_dropped(Rate(p), seed, Scope(scope), stream, step, word);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -79,6 +91,8 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<cpu::Packed>(module, "Packed")
       .def(py::init(&pack))
       .def_property_readonly("nbytes", &cpu::Packed::bytes);
+  module.def("unit_is_dropped", py::vectorize(unit_dropped));
+  module.def("word_is_dropped", py::vectorize(word_dropped));
   module.def("instruction_sets", cpu::instruction_sets);
   module.def("instruction_set", cpu::instruction_set);
   module.def("use_instruction_set", [](const std::string& name) {

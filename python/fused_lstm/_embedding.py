@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from fused_lstm._arrays import Array, Runtime, as_indices, dtype_name, runtime_of
+from fused_lstm._autograd_guard import guard_autograd
 from fused_lstm._native import SparseBuffers, backend
 from fused_lstm._options import Scope, Seed, Tokens, settled
 
@@ -37,6 +38,7 @@ class SparseGradient:
         shape = tuple(getattr(table, "shape", self.shape))
         if shape != self.shape:
             raise ValueError(f"add_to: table must have shape {self.shape}, got {shape}")
+        guard_autograd((table,))
         backend(self._runtime).add_rows(table, self.buffers, scale, self._runtime)
 
 
@@ -74,6 +76,7 @@ def embedding_dropout(
     """
     runtime = runtime_of(table)
     tokens = prepared(Tokens(ids, table, p, seed, scope, padding_idx), runtime)
+    guard_autograd((out,), (table,))
     x = backend(runtime).embed(tokens, batch_first, out, runtime)
     return runtime.export(x) if out is None else out
 
@@ -93,6 +96,7 @@ def embedding_dropout_vjp(
     runtime = runtime_of(table)
     native = backend(runtime)
     tokens = prepared(Tokens(ids, table, p, seed, scope, padding_idx), runtime, copy=True)
+    guard_autograd((out,))
     x = native.embed(tokens, batch_first, out, runtime)
 
     def backward(dx: Array) -> SparseGradient:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fused_lstm import _cpu
 from fused_lstm._arrays import Array, Runtime, as_flags, as_indices, runtime_of
+from fused_lstm._autograd_guard import guard_autograd
 from fused_lstm._embedding import SparseGradient, prepared
 from fused_lstm._native import GradientBuffers, Options, Upstream, backend
 from fused_lstm._options import Dropout, Output, Tokens, settled
@@ -93,11 +94,13 @@ def fused_lstm(
         final_state = tuple(final_state)
     pairs: Any = state, final_state
     if type(x) is np.ndarray and slots is lengths is mask is reset is dropout is None:
-        return _cpu.forward(x, native_weights, pairs[0], pairs[1], options, out, cells, None, None)[
-            0
-        ]
+        y, _ = _cpu.forward(x, native_weights, pairs[0], pairs[1], options, out, cells, None, None)
+        if final_state is not None and type(final_state[0]) is not np.ndarray:
+            guard_autograd((final_state, out, cells))
+        return y
 
     x, options, runtime = _prepare(x, Options(*options), copy=False)
+    guard_autograd((final_state, out, cells), (x, native_weights, state, static))
     y, _ = backend(runtime).forward(x, native_weights, *pairs, options, out, cells, None, runtime)
     return runtime.export(y) if y is not out else y
 
@@ -134,6 +137,7 @@ def fused_lstm_vjp(
     native = backend(runtime)
     state = _pair(state)
     final_state = state if final_state is None else _pair(final_state)
+    guard_autograd((final_state, out, cells))
     y, tape = native.forward(
         x, native_weights, state, final_state, options, out, cells, True, runtime
     )

@@ -6,7 +6,7 @@
 namespace fl::bindings {
 namespace {
 
-std::string repr(py::handle value) { return py::repr(value).cast<std::string>(); }
+std::string shown(py::handle value) { return py::repr(value).cast<std::string>(); }
 const char* type_name(py::handle value) { return Py_TYPE(value.ptr())->tp_name; }
 
 // The items of a tuple of known length, one after another.
@@ -28,7 +28,7 @@ template <class T>
 T read_scalar(py::handle value, const char* name, const char* expected, bool convert) {
   py::detail::make_caster<T> caster;
   if (!caster.load(value, convert))
-    fail(Fault::kType, name, " must be ", expected, ", got ", repr(value));
+    fail(Fault::kType, name, " must be ", expected, ", got ", shown(value));
   return caster;
 }
 
@@ -59,14 +59,14 @@ int read_choice(py::handle value, const char* name, std::initializer_list<const 
   std::string listed;
   for (const char* choice : choices)
     listed += (listed.empty() ? "'" : ", '") + (choice + std::string("'"));
-  fail(Fault::kValue, name, " must be one of ", listed, ", got ", repr(value));
+  fail(Fault::kValue, name, " must be one of ", listed, ", got ", shown(value));
 }
 
 // An integer, taken modulo 2^64, or an int64 array of one element on the call's device.
 Seed read_seed(Intake& intake, py::handle value, Device device) {
   if (PyLong_Check(value.ptr())) return {.value = PyLong_AsUnsignedLongLongMask(value.ptr())};
   if (!py::hasattr(value, "__dlpack__"))
-    fail(Fault::kType, "seed must be an integer or None, got ", repr(value));
+    fail(Fault::kType, "seed must be an integer or None, got ", shown(value));
   const View seed = intake.view(value, "seed");
   if (seed.dtype != DType::kInt64 || seed.count() != 1)
     fail(Fault::kType, "seed must be an integer or one int64, got ", seed.dtype, " ", seed.shape);
@@ -131,7 +131,7 @@ void read_lstm(Intake& intake, Lstm& call, py::handle x, py::handle options) {
     call.tf32 = read_choice(precision, "precision", {"tf32"}) == 0;
   if (const py::handle clip = fields.next(); !clip.is_none()) {
     call.variant.clip = read_number(clip, "clip");
-    if (!(call.variant.clip > 0)) fail(Fault::kValue, "clip must be positive, got ", repr(clip));
+    if (!(call.variant.clip > 0)) fail(Fault::kValue, "clip must be positive, got ", shown(clip));
   }
   call.variant.coupled = read_flag(fields.next(), "coupled");
 }

@@ -1,0 +1,362 @@
+// One thread's share of a cell going backward.
+//
+// It owns some units, and with them those columns of dz and those rows of the weight gradients; and
+// some columns of h and of the input, whose gradients it computes from all of dz. Only dh is in the
+// time loop: everything else is one large product per chunk.
+#pragma once
+
+#include "cpu/chunk.h"
+#include "cpu/operands.h"
+
+namespace fl::cpu {
+
+// Rows of a matrix that is contiguous along them.
+template <class T>
+struct Matrix {
+  T* operator[](int64_t row) const { return data + row * pitch; }
+  T* data = nullptr;
+  int64_t pitch = 0;
+};
+
+// One crew's sums over its rows, in the weights' own layout.
+template <class T>
+struct WeightSums {
+  Matrix<T> w_ih, w_hh, w_hr;
+  T* bias = nullptr;
+};
+
+// What the slices of a crew write in part and read in whole.
+template <class T>
+struct CrewBuffers {
+  Matrix<T> dz;         // By token of the chunk.
+  Matrix<T> dz_source;  // Summed by distinct word.
+  Matrix<T> dz_row;     // Summed over the steps of each row of the block.
+  Matrix<T> dh;         // By token, of the projection's result.
+};
+
+template <class T>
+struct BackwardCell : CellWalk<T> {
+  Sequence<T> gates, h;      // From the tape.
+  Sequence<T> dy[2];         // Terms of this direction's output gradient. Either may be absent.
+  const int64_t* last_step;  // By row: the only step that dy applies to. Null for all steps.
+  Sequence<T> dx, dstatic;   // Contiguous, or absent.
+  WeightSums<T> sums;        // Null if not wanted.
+  CrewBuffers<T> shared;
+};
+
+template <class T>
+class alignas(kCacheLine) BackwardSlice {
+ public:
+  BackwardSlice(Arena& arena, const Kernels<T>& kernels, const Backward& call, const Plan& plan,
+                int slice)
+      : kernels_(kernels),
+        packer_(kernels),
+        call_(call),
+        sizes_(call.weights.sizes),
+        slice_(slice),
+        slices_(plan.unit_slices),
+        units_(own(sizes_.hidden)),
+        outputs_(own(sizes_.output())),
+        statics_(own(call.static_features())),
+        depth_(packer_.gate_columns(sizes_.hidden)),
+        columns_{packer_.gate_columns(units_.begin), packer_.gate_columns(units_.end)},
+        chunk_(arena, call, plan),
+        lists_(arena, std::max({plan.chunk_tokens(), kernels.panel(), sizes_.projection})),
+        cell_rows_(arena.take<CellGradientRow<T>>(plan.block_rows)) {
+    const auto matrix = [&](int64_t rows, int64_t columns) {
+      return Matrix<T>{arena.take<T>(rows, padded(columns)), padded(columns)};
+    };
+    const auto panels = [&](int64_t depth, int64_t columns) {
+      return arena.take<T>(packer_.size(depth, columns));
+    };
+    const int64_t rows = plan.block_rows, tokens = plan.chunk_tokens();
+    const int64_t features = std::max(call.step_features(), sizes_.layers > 1 ? sizes_.width() : 0);
+    dh_ = matrix(rows, outputs_.size());
+    dc_ = matrix(rows, units_.size());
+    fresh_ = matrix(rows, std::max(units_.size(), outputs_.size()));
+    if (call.dropout.zoneout) dc_kept_ = matrix(rows, units_.size());
+    if (sizes_.projection) unprojected_ = matrix(tokens, units_.size());
+    spare_ = arena.take<T>(std::max({sizes_.hidden, sizes_.output(), call.static_features()}));
+    bias_ = arena.take<T>(2, columns_.size());
+    w_hh_ = panels(depth_, outputs_.size());
+    w_ih_ = panels(depth_, ceil_div(ceil_div(features, kernels.lanes), slices_) * kernels.lanes);
+    w_static_ = panels(depth_, statics_.size());
+    w_hr_ = panels(sizes_.projection, units_.size());
+    dz_panel_ = panels(tokens, kernels.panel());
+    inputs_ = panels(tokens,
+                     std::max({features, call.static_features(), sizes_.output(), units_.size()}));
+  }
+
+  void begin_cell(const BackwardCell<T>& cell) {
+    const CellWeights& w = call_.weights.cells[cell.index];
+    features_ = own(cell.features);
+    recurrent_ = packer_.gates(w_hh_, w.w_hh, outputs_);
+    if (cell.dx) input_ = packer_.gates(w_ih_, w.w_ih, features_);
+    if (cell.dstatic) static_ = packer_.gates(w_static_, w.w_ih, static_columns(cell));
+    if (w.w_hr)
+      projection_ = packer_.matrix(w_hr_, w.w_hr.at<T>(0, units_.begin), w.w_hr.strides[0],
+                                   w.w_hr.strides[1], sizes_.projection, units_.size());
+    std::fill_n(bias_, columns_.size(), T(0));
+    chunks_ = blocks_ = 0;
+  }
+
+  void begin_block(const BackwardCell<T>& cell, Range rows) {
+    rows_ = rows;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      zero_carry(row);
+      if (const View& dh = call_.dfinal.h)
+        row_of<T>(dh, cell.index, row).from(outputs_.begin).read(dh_of(row), outputs_.size());
+      if (const View& dc = call_.dfinal.c)
+        row_of<T>(dc, cell.index, row).from(units_.begin).read(dc_of(row), units_.size());
+      if (cell.static_features)
+        std::fill_n(cell.shared.dz_row[row - rows.begin] + columns_.begin, columns_.size(), T(0));
+    }
+  }
+
+  void begin_chunk(const BackwardCell<T>& cell, Range positions) {
+    chunk_.gather(kernels_, cell, positions, rows_);
+  }
+
+  // Completes dh and dc at the end of a step, and splits off what zoneout let through.
+  void receive(const BackwardCell<T>& cell, int64_t position) {
+    const int64_t t = cell.step_at(position);
+    if (call_.reset)
+      for (int64_t row = rows_.begin; row < rows_.end; ++row)
+        if (cell.resets_after(t, row)) zero_carry(row);
+    const Range tokens = chunk_.tokens_at(position);
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const int64_t row = chunk_[token].row, r = token - tokens.begin;
+      T *dh = dh_of(row), *dc = dc_of(row);
+      if (!cell.last_step || cell.last_step[row] == t)
+        for (const Sequence<T>& dy : cell.dy)
+          if (dy) accumulate(dh, dy(t, row), outputs_);
+      if (call_.dcells) accumulate(dc, row_of<T>(call_.dcells, t, cell.index, row), units_);
+
+      T* fresh = sizes_.projection ? cell.shared.dh[token] + outputs_.begin : fresh_[r];
+      if (call_.dropout.zoneout) {
+        cell.masks.zoneout(Purpose::kZoneoutH, fresh, dh, nullptr, t, row, outputs_);
+        cell.masks.zoneout(Purpose::kZoneoutH, dh, nullptr, dh, t, row, outputs_);
+        cell.masks.zoneout(Purpose::kZoneoutC, dc_kept_[r], nullptr, dc, t, row, units_);
+        cell.masks.zoneout(Purpose::kZoneoutC, dc, dc, nullptr, t, row, units_);
+      } else if (sizes_.projection) {
+        std::copy_n(dh, outputs_.size(), fresh);
+      }
+    }
+  }
+
+  // From dh and dc to dz and the previous dc. With a projection it needs every slice's receive().
+  void differentiate(const BackwardCell<T>& cell, int64_t position) {
+    const int64_t t = cell.step_at(position);
+    const Range tokens = chunk_.tokens_at(position);
+    const bool zoneout = static_cast<bool>(call_.dropout.zoneout);
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      const int64_t row = chunk_[token].row, r = token - tokens.begin;
+      cell_rows_[r] = {cell.gates(t, row).data + kTapeVectors * units_.begin,
+                       sizes_.projection || zoneout ? fresh_[r] : dh_of(row), dc_of(row),
+                       cell.shared.dz[token] + columns_.begin,
+                       sizes_.projection ? unprojected_[token] : nullptr};
+      lists_.a[r] = cell.shared.dh[token];
+      lists_.c[r] = fresh_[r];
+    }
+    if (sizes_.projection)
+      projection_.multiply(
+          kernels_, {tokens.size(), units_.size(), sizes_.projection, lists_.a, nullptr, lists_.c});
+    kernels_.cell_gradients(cell_rows_, tokens.size(), units_.size());
+    if (zoneout)
+      for (int64_t r = 0; r < tokens.size(); ++r)
+        kernels_.add(cell_rows_[r].dc, 1, dc_kept_[r], cell_rows_[r].dc, units_.size());
+  }
+
+  // From every slice's dz to the previous dh.
+  void carry(const BackwardCell<T>& cell, int64_t position) {
+    const Range tokens = chunk_.tokens_at(position);
+    const Dropout& dropout = call_.dropout;
+    for (int64_t r = 0; r < tokens.size(); ++r) {
+      lists_.a[r] = cell.shared.dz[tokens.begin + r];
+      lists_.init[r] = lists_.c[r] =
+          dropout.recurrent ? fresh_[r] : dh_of(chunk_[tokens.begin + r].row);
+    }
+    // Whole vectors, since the rows have room and the next reader loads whole vectors.
+    recurrent_.multiply(
+        kernels_, {tokens.size(), round_up(outputs_.size(), kernels_.lanes), depth_, lists_.a,
+                   dropout.zoneout && !dropout.recurrent ? lists_.init : nullptr, lists_.c, 1, 0,
+                   position % 2 == 1});
+    if (!dropout.recurrent) return;
+    for (int64_t r = 0; r < tokens.size(); ++r) {
+      const int64_t row = chunk_[tokens.begin + r].row;
+      cell.masks.recurrent(dh_of(row), fresh_[r], dropout.zoneout ? dh_of(row) : nullptr, row,
+                           outputs_);
+    }
+  }
+
+  // Adds the chunk to the weight gradients, and to the sums by word and by row.
+  void sum_chunk(const BackwardCell<T>& cell) {
+    const int64_t tokens = chunk_.token_count(), width = columns_.size();
+    const auto add = [&](T* sum, int64_t token, bool first = false) {
+      kernels_.add(sum, 1, cell.shared.dz[token] + columns_.begin, first ? nullptr : sum, width);
+    };
+    T* chunk_bias = bias_ + width;  // Summing in two levels keeps the rounding error down.
+    for (int64_t token = 0; token < tokens; ++token) {
+      const auto [position, row, source] = chunk_[token];
+      if (cell.sums.bias) add(chunk_bias, token, token == 0);
+      if (cell.static_features) add(cell.shared.dz_row[row - rows_.begin] + columns_.begin, token);
+      if (cell.takes_words() && source != Chunk<T>::kNoSource)
+        add(cell.shared.dz_source[source] + columns_.begin, token,
+            chunk_.first_token(source) == token);
+    }
+    if (cell.sums.bias && tokens > 0) kernels_.add(bias_, 1, chunk_bias, bias_, width);
+    if (!cell.sums.w_hh.data) return;
+
+    const bool first = chunks_++ == 0;
+    add_outer_products(cell.sums.w_ih, first, dz_by_source(cell), chunk_.source_count(),
+                       cell.features, [&](int64_t source) { return chunk_.sources()[source]; });
+    add_outer_products(cell.sums.w_hh, first, cell.shared.dz, tokens, sizes_.output(),
+                       [&](int64_t token) -> const T* {
+                         const T* h = cell.h(chunk_[token].position, chunk_[token].row).data;
+                         if (!call_.dropout.recurrent) return h;
+                         cell.masks.recurrent(spare_, h, nullptr, chunk_[token].row,
+                                              {0, sizes_.output()});
+                         return spare_;
+                       });
+    if (!sizes_.projection) return;
+    for (int64_t row = 0; row < sizes_.projection; ++row) {
+      lists_.a[row] = cell.shared.dh.data + row;
+      lists_.init[row] = lists_.c[row] = cell.sums.w_hr[row] + units_.begin;
+    }
+    packer_.matrix(inputs_, unprojected_.data, unprojected_.pitch, 1, tokens, units_.size())
+        .multiply(kernels_, {sizes_.projection, units_.size(), tokens, lists_.a,
+                             first ? nullptr : lists_.init, lists_.c, cell.shared.dh.pitch});
+  }
+
+  // The gradient of the chunk's input. That of a shared word all goes to its first token.
+  void propagate_chunk(const BackwardCell<T>& cell) {
+    if (!cell.dx) return;
+    const Matrix<T> dz = dz_by_source(cell);
+    for (int64_t token = 0; token < chunk_.token_count(); ++token) {
+      const auto [position, row, source] = chunk_[token];
+      T* dx = cell.dx(cell.step_at(position), row).data + features_.begin;
+      if (source == Chunk<T>::kNoSource || chunk_.first_token(source) != token) {
+        std::fill_n(dx, features_.size(), T(0));
+        continue;
+      }
+      lists_.a[source] = dz[source];
+      lists_.c[source] = dx;
+    }
+    input_.multiply(kernels_,
+                    {chunk_.source_count(), features_.size(), depth_, lists_.a, nullptr, lists_.c});
+    if (!cell.masks.on_input()) return;
+    for (int64_t source = 0; source < chunk_.source_count(); ++source) {
+      const auto& token = chunk_[chunk_.first_token(source)];
+      cell.masks.input(lists_.c[source], lists_.c[source], cell.step_at(token.position), token.row,
+                       features_);
+    }
+  }
+
+  void end_block(const BackwardCell<T>& cell) {
+    for (int64_t row = rows_.begin; row < rows_.end && call_.dinitial; ++row) {
+      if (cell.resets_first(row)) zero_carry(row);
+      row_of<T>(call_.dinitial.h, cell.index, row)
+          .from(outputs_.begin)
+          .write(dh_of(row), outputs_.size());
+      row_of<T>(call_.dinitial.c, cell.index, row)
+          .from(units_.begin)
+          .write(dc_of(row), units_.size());
+    }
+    if (cell.static_features == 0) return;
+    if (const Matrix<T>& w_ih = cell.sums.w_ih; w_ih.data)
+      add_outer_products(
+          {w_ih.data + cell.features, w_ih.pitch}, blocks_++ == 0, cell.shared.dz_row, rows_.size(),
+          cell.static_features, [&](int64_t r) -> const T* {
+            // The features of a row that never runs are padding.
+            return runs(cell, rows_.begin + r) ? cell.static_row(rows_.begin + r, spare_) : nullptr;
+          });
+    if (!cell.dstatic) return;
+    for (int64_t r = 0; r < rows_.size(); ++r) {
+      lists_.a[r] = cell.shared.dz_row[r];
+      lists_.c[r] = cell.dstatic(0, rows_.begin + r).data + statics_.begin;
+    }
+    static_.multiply(kernels_,
+                     {rows_.size(), statics_.size(), depth_, lists_.a, nullptr, lists_.c});
+    for (int64_t r = 0; r < rows_.size(); ++r)
+      cell.masks.input(lists_.c[r], lists_.c[r], 0, rows_.begin + r, static_columns(cell));
+  }
+
+  void end_cell(const BackwardCell<T>& cell) {
+    if (!cell.sums.bias) return;
+    packer_.for_each_gate_vector(units_, [&](int gate, Range some, int64_t column) {
+      std::copy_n(bias_ + column, some.size(), cell.sums.bias + gate * sizes_.hidden + some.begin);
+    });
+  }
+
+ private:
+  Range own(int64_t count) const { return share(count, slice_, slices_, kernels_.lanes); }
+  Range static_columns(const BackwardCell<T>& cell) const {
+    return {cell.features + statics_.begin, cell.features + statics_.end};
+  }
+  T* dh_of(int64_t row) const { return dh_[row - rows_.begin]; }
+  T* dc_of(int64_t row) const { return dc_[row - rows_.begin]; }
+  static Matrix<T> dz_by_source(const BackwardCell<T>& cell) {
+    return cell.takes_words() ? cell.shared.dz_source : cell.shared.dz;
+  }
+
+  static bool runs(const BackwardCell<T>& cell, int64_t row) {
+    for (int64_t t = 0; t < cell.timeline.length(row); ++t)
+      if (cell.timeline.active(t, row)) return true;
+    return false;
+  }
+
+  void zero_carry(int64_t row) {
+    std::fill_n(dh_of(row), dh_.pitch, T(0));
+    std::fill_n(dc_of(row), dc_.pitch, T(0));
+  }
+
+  void accumulate(T* sum, Strided<T> term, Range columns) {
+    kernels_.add(sum, 1, term.from(columns.begin).contiguous(spare_, columns.size()), sum,
+                 columns.size());
+  }
+
+  // sum[this slice's gate rows] (+)= the sum over k of dz[k] times the transpose of input(k)
+  template <class Input>
+  void add_outer_products(Matrix<T> sum, bool first, Matrix<T> dz, int64_t count, int64_t features,
+                          Input input) {
+    const Operand<T> inputs = packer_.rows(inputs_, count, features, input);
+    const int64_t width = kernels_.panel();
+    for (int64_t unit = units_.begin; unit < units_.end; unit += kernels_.lanes) {
+      // Copied, so that a tile's walk down the tokens stays within a few pages.
+      packer_.matrix(dz_panel_, dz.data + kGates * unit, dz.pitch, 1, count, width);
+      int64_t rows = 0;
+      packer_.for_each_gate_vector({unit, std::min(unit + kernels_.lanes, units_.end)},
+                                   [&](int gate, Range some, int64_t column) {
+                                     for (int64_t n = 0; n < some.size(); ++n, ++rows) {
+                                       lists_.a[rows] = dz_panel_ + column + n;
+                                       lists_.init[rows] = lists_.c[rows] =
+                                           sum[gate * sizes_.hidden + some.begin + n];
+                                     }
+                                   });
+      inputs.multiply(kernels_, {rows, features, count, lists_.a, first ? nullptr : lists_.init,
+                                 lists_.c, width});
+    }
+  }
+
+  const Kernels<T>& kernels_;
+  Packer<T> packer_;
+  const Backward& call_;
+  const Sizes& sizes_;
+  int slice_, slices_;
+  Range units_, outputs_, statics_, features_, rows_;
+  int64_t depth_;  // All columns of dz.
+  Range columns_;  // This slice's.
+  Chunk<T> chunk_;
+  RowLists<T> lists_;
+  CellGradientRow<T>* cell_rows_;
+  int64_t chunks_ = 0, blocks_ = 0;  // Added to the weight gradients so far.
+
+  Operand<T> recurrent_, input_, static_, projection_;
+  T *w_hh_, *w_ih_, *w_static_, *w_hr_;  // Their panels.
+  Matrix<T> dh_, dc_;                    // Carried, by row of the block.
+  Matrix<T> fresh_, dc_kept_;            // By token of the step.
+  Matrix<T> unprojected_;                // By token of the chunk.
+  T *spare_, *bias_, *dz_panel_, *inputs_;
+};
+
+}  // namespace fl::cpu

@@ -1,0 +1,82 @@
+// The masks of one cell, applied to rows.
+#pragma once
+
+#include "core/arguments.h"
+#include "cpu/kernels.h"
+#include "cpu/range.h"
+
+namespace fl::cpu {
+
+// Row pointers are at `columns.begin`. `out` may be an input.
+template <class T>
+class CellMasks {
+ public:
+  CellMasks(const Kernels<T>& kernels, const Lstm& call, const Timeline& timeline, int64_t layer,
+            int64_t direction)
+      : kernels_(kernels),
+        dropout_(call.dropout),
+        timeline_(timeline),
+        seed_(call.dropout.seed.get()),
+        layer_(layer),
+        cell_(call.weights.sizes.cell(layer, direction)) {}
+
+  bool on_input() const { return dropout_.input || between_layers(); }
+
+  // Masks the layer's input, or its gradient. Returns `in` itself if there is no mask.
+  const T* input(T* out, const T* in, int64_t t, int64_t row, Range columns) const {
+    if (between_layers()) {
+      drop(out, in, nullptr, columns, dropout_.between_layers,
+           key(Purpose::kBetweenLayers, layer_ - 1, row, dropout_.step_offset + t));
+      in = out;
+    }
+    if (!dropout_.input) return in;
+    drop(out, in, nullptr, columns, dropout_.input, key(Purpose::kInput, cell_, row, 0));
+    return out;
+  }
+
+  // out = mask * in + addend, where `addend` may be null.
+  void recurrent(T* out, const T* in, const T* addend, int64_t row, Range columns) const {
+    drop(out, in, addend, columns, dropout_.recurrent, key(Purpose::kRecurrent, cell_, row, 0));
+  }
+
+  // out = fresh where a unit moves on and `previous` where it stays. Either may be null, for zeros.
+  void zoneout(Purpose purpose, T* out, const T* fresh, const T* previous, int64_t t, int64_t row,
+               Range columns) const {
+    const Rate& rate = dropout_.zoneout;
+    const T stays = dropout_.training ? 0 : T(rate.p);
+    Mask<T> mask{key(purpose, cell_, row, dropout_.step_offset + t),
+                 columns.begin,
+                 dropout_.training ? rate.threshold : 0,
+                 1 - stays,
+                 0,
+                 stays,
+                 1};
+    if (!fresh) {
+      std::swap(fresh, previous);
+      std::swap(mask.a_kept, mask.b_kept);
+      std::swap(mask.a_dropped, mask.b_dropped);
+    }
+    kernels_.mix(out, fresh, previous, columns.size(), mask);
+  }
+
+ private:
+  bool between_layers() const { return layer_ > 0 && dropout_.between_layers; }
+
+  uint64_t key(Purpose purpose, int64_t place, int64_t row, uint64_t counter) const {
+    return mask_key(seed_, purpose, place, timeline_.stream(row), counter);
+  }
+
+  void drop(T* out, const T* in, const T* addend, Range columns, const Rate& rate,
+            uint64_t key) const {
+    kernels_.mix(out, in, addend, columns.size(),
+                 {key, columns.begin, rate.threshold, T(rate.scale), 0, 1, 1});
+  }
+
+  const Kernels<T>& kernels_;
+  const Dropout& dropout_;
+  const Timeline& timeline_;
+  uint64_t seed_;
+  int64_t layer_, cell_;
+};
+
+}  // namespace fl::cpu

@@ -1,0 +1,240 @@
+// One thread's share of a cell going forward: some of the units, for a block of rows.
+#pragma once
+
+#include <utility>
+
+#include "cpu/chunk.h"
+#include "cpu/packed.h"
+
+namespace fl::cpu {
+
+// A cell, and where its results go.
+template <class T>
+struct ForwardCell : CellWalk<T> {
+  // Slices read all of one position's h while they write their units of the next.
+  T* h_at(int64_t position, int64_t row) const { return h(position & position_mask, row).data; }
+
+  Sequence<T> h;
+  int64_t position_mask;  // Two positions alternate, unless the tape keeps them all.
+  Sequence<T> c;          // The same at every step.
+  Sequence<T> gates;      // Of the tape, or absent.
+  Sequence<T> y;          // This direction's columns, or absent.
+  bool zero_skipped;      // Whether y gets zeros at steps that are not active.
+  const View& cells;
+  Sequence<T> unprojected;  // The crew's output before projection, by row of the block.
+};
+
+template <class T>
+class alignas(kCacheLine) ForwardSlice {
+ public:
+  ForwardSlice(Arena& arena, const Kernels<T>& kernels, const Forward& call, const Packed* packed,
+               const Plan& plan, int slice)
+      : kernels_(kernels),
+        call_(call),
+        sizes_(call.weights.sizes),
+        packed_(packed),
+        pack_(plan.pack),
+        units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
+        outputs_(sizes_.projection
+                     ? share(sizes_.projection, slice, plan.unit_slices, kernels.panel())
+                     : units_),
+        columns_(Packer(kernels).gate_columns(units_.size())),
+        chunk_(arena, call, plan),
+        lists_(arena, plan.chunk_tokens()),
+        cell_rows_(arena.take<CellRow<T>>(plan.block_rows)),
+        projected_(arena.take<T>(plan.chunk_tokens(), columns_)),
+        z_(arena.take<T>(plan.block_rows, columns_)),
+        spare_pitch_(padded(std::max({sizes_.hidden, sizes_.output(), call.static_features()}))) {
+    if (call.static_features() > 0) static_ = arena.take<T>(plan.block_rows, columns_);
+    if (static_ || call.dropout.recurrent || call.dropout.zoneout)
+      spare_ = arena.take<T>(plan.block_rows, spare_pitch_);
+    if (packed) {
+      if (packed->format() != Format::kFull)
+        scratch_ = arena.take<char>(product_scratch(plan.chunk_tokens()));
+      return;
+    }
+    int64_t most = 0;
+    for (const CellWeights& w : call.weights.cells)
+      most = std::max(
+          most, room(w.w_ih, columns_) + room(w.w_hh, columns_) + room(w.w_hr, outputs_.size()));
+    weights_ = arena.take<T>(most + 2 * columns_);
+  }
+
+  void begin_cell(const ForwardCell<T>& cell) {
+    if (units_.size() == 0 && outputs_.size() == 0) return;
+    operands_ = packed_ ? from_packed(packed_->cells<T>().operands[cell.index])
+                        : from_arrays(call_.weights.cells[cell.index]);
+  }
+
+  void begin_block(const ForwardCell<T>& cell, Range rows) {
+    rows_ = rows;
+    if (cell.static_features == 0) return;
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      lists_.a[r] = cell.static_row(rows.begin + r, spare(r));
+      lists_.init[r] = operands_.bias;
+      lists_.c[r] = static_ + r * columns_;
+    }
+    operands_.input.multiply(kernels_, {rows.size(), columns_, cell.static_features, lists_.a,
+                                        lists_.init, lists_.c, 1, cell.features, false, scratch_});
+  }
+
+  // Projects the inputs of the chunk. A word that several rows share cannot include their bases.
+  void begin_chunk(const ForwardCell<T>& cell, Range positions) {
+    chunk_.gather(kernels_, cell, positions, rows_);
+    for (int64_t source = 0; source < chunk_.source_count(); ++source) {
+      lists_.init[source] = base(cell, chunk_[chunk_.first_token(source)].row);
+      lists_.c[source] = projected_ + source * columns_;
+    }
+    operands_.input.multiply(
+        kernels_, {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
+                   adds_base_late(cell) ? nullptr : lists_.init, lists_.c, 1, 0, false, scratch_});
+  }
+
+  // The recurrent product and the cell. Without a projection this is the whole step.
+  void step(const ForwardCell<T>& cell, int64_t position) {
+    const Range tokens = chunk_.tokens_at(position);
+    const int64_t t = cell.step_at(position);
+    const Dropout& dropout = call_.dropout;
+    for (int64_t r = 0; r < tokens.size(); ++r) {
+      const auto [_, row, source] = chunk_[tokens.begin + r];
+      T* z = lists_.c[r] = z_ + r * columns_;
+      lists_.init[r] =
+          source == Chunk<T>::kNoSource ? base(cell, row) : projected_ + source * columns_;
+      if (adds_base_late(cell) && source != Chunk<T>::kNoSource) {
+        kernels_.add(z, 1, lists_.init[r], base(cell, row), columns_);
+        lists_.init[r] = z;
+      }
+      lists_.a[r] = cell.h_at(position, row);
+      if (dropout.recurrent) {
+        cell.masks.recurrent(spare(r), lists_.a[r], nullptr, row, {0, sizes_.output()});
+        lists_.a[r] = spare(r);
+      }
+      T* c = cell.c(0, row).data + units_.begin;
+      T* h = sizes_.projection ? cell.unprojected(0, r).data : cell.h_at(position + 1, row);
+      cell_rows_[r] = {
+          z,
+          c,
+          dropout.zoneout ? spare(r) : c,
+          h + units_.begin,
+          cell_writes_y(cell) ? cell.y(t, row).data + units_.begin : nullptr,
+          cell.gates ? cell.gates(t, row).data + kTapeVectors * units_.begin : nullptr};
+    }
+    // Alternate steps run through the weights in opposite orders, to start on what is in cache.
+    operands_.recurrent.multiply(
+        kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
+                   position % 2 == 1, scratch_});
+    kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant, operands_.peepholes);
+    if (!sizes_.projection) end_step(cell, position);
+  }
+
+  // The rest of a step with a projection, once every slice has written its units.
+  void project(const ForwardCell<T>& cell, int64_t position) {
+    const Range tokens = chunk_.tokens_at(position);
+    for (int64_t r = 0; r < tokens.size(); ++r) {
+      lists_.a[r] = cell.unprojected(0, r).data;
+      lists_.c[r] = cell.h_at(position + 1, chunk_[tokens.begin + r].row) + outputs_.begin;
+    }
+    operands_.projection.multiply(kernels_, {tokens.size(), outputs_.size(), sizes_.hidden,
+                                             lists_.a, nullptr, lists_.c, 1, 0, false, scratch_});
+    end_step(cell, position);
+  }
+
+ private:
+  bool in_place(const View& w) const { return !pack_ && w.inner_stride() == 1 && w.data; }
+  int64_t room(const View& w, int64_t columns) const {
+    return !w || in_place(w) ? 0 : Packer(kernels_).size(w.shape[1], columns);
+  }
+
+  CellOperands<T> from_packed(const CellOperands<T>& all) const {
+    const int64_t width = kernels_.panel(), panel = units_.begin / kernels_.lanes;
+    return {all.input.from_panel(panel, width), all.recurrent.from_panel(panel, width),
+            all.projection.from_panel(outputs_.begin / width, width), all.bias + panel * width,
+            all.peepholes ? all.peepholes + panel * width : nullptr};
+  }
+
+  CellOperands<T> from_arrays(const CellWeights& w) const {
+    const Packer packer(kernels_);
+    T* next = weights_ + 2 * columns_;
+    const auto operand = [&](const View& array, Range rows, bool gates) -> Operand<T> {
+      if (!array) return {};
+      if (in_place(array))
+        return {.rows = {array.at<T>(rows.begin), array.strides[0], gates ? sizes_.hidden : 0,
+                         rows.size()}};
+      T* to = std::exchange(next, next + room(array, gates ? columns_ : rows.size()));
+      return gates ? packer.gates_transposed(to, array, rows) : packer.transposed(to, array, rows);
+    };
+    return {operand(w.w_ih, units_, true), operand(w.w_hh, units_, true),
+            operand(w.w_hr, outputs_, false), packer.bias(weights_, w, units_),
+            packer.peepholes(weights_ + columns_, w.peepholes, units_)};
+  }
+
+  // The part of a row's pre-activations that is the same at every step.
+  const T* base(const ForwardCell<T>& cell, int64_t row) const {
+    return cell.static_features ? static_ + (row - rows_.begin) * columns_ : operands_.bias;
+  }
+  static bool adds_base_late(const ForwardCell<T>& cell) {
+    return cell.static_features && cell.shares_words();
+  }
+  bool cell_writes_y(const ForwardCell<T>& cell) const {
+    return cell.y && cell.y.stride == 1 && !sizes_.projection && !call_.dropout.zoneout;
+  }
+  T* spare(int64_t r) const { return spare_ + r * spare_pitch_; }
+
+  // Whatever the options ask for beyond the plain cell.
+  void end_step(const ForwardCell<T>& cell, int64_t position) {
+    const Range tokens = chunk_.tokens_at(position);
+    const bool writes_y = cell.y && !cell_writes_y(cell);
+    if (tokens.size() == rows_.size() && !writes_y && !call_.dropout.zoneout && !cell.cells &&
+        !call_.reset)
+      return;
+    const int64_t t = cell.step_at(position);
+    int64_t r = 0;
+    for (int64_t row = rows_.begin; row < rows_.end; ++row) {
+      const bool active = r < tokens.size() && chunk_[tokens.begin + r].row == row;
+      const T* h_before = cell.h_at(position, row) + outputs_.begin;
+      T* h = cell.h_at(position + 1, row) + outputs_.begin;
+      T* c = cell.c(0, row).data + units_.begin;
+      if (active) {
+        if (call_.dropout.zoneout) {
+          cell.masks.zoneout(Purpose::kZoneoutC, c, spare(r), c, t, row, units_);
+          cell.masks.zoneout(Purpose::kZoneoutH, h, h, h_before, t, row, outputs_);
+        }
+        if (writes_y) cell.y(t, row).from(outputs_.begin).write(h, outputs_.size());
+        ++r;
+      } else {
+        std::copy_n(h_before, outputs_.size(), h);
+        if (cell.zero_skipped) cell.y(t, row).from(outputs_.begin).zero(outputs_.size());
+      }
+      if (cell.cells) {
+        const Strided<T> to = row_of<T>(cell.cells, t, cell.index, row).from(units_.begin);
+        active ? to.write(c, units_.size()) : to.zero(units_.size());
+      }
+      if (cell.resets_after(t, row)) {
+        std::fill_n(h, outputs_.size(), T(0));
+        std::fill_n(c, units_.size(), T(0));
+      }
+    }
+  }
+
+  const Kernels<T>& kernels_;
+  const Forward& call_;
+  const Sizes& sizes_;
+  const Packed* packed_;
+  bool pack_;
+  Range units_, outputs_;  // Of c and of h.
+  int64_t columns_;        // Of the gates.
+  Range rows_;
+  CellOperands<T> operands_;
+  Chunk<T> chunk_;
+  RowLists<T> lists_;
+  CellRow<T>* cell_rows_;
+  T* projected_;  // [sources, columns]
+  T* z_;          // [rows, columns]
+  int64_t spare_pitch_;
+  T* static_ = nullptr;  // [rows, columns], bias included.
+  T* spare_ = nullptr;   // [rows, spare_pitch]
+  T* weights_ = nullptr;
+  char* scratch_ = nullptr;
+};
+
+}  // namespace fl::cpu

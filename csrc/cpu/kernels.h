@@ -1,0 +1,139 @@
+// The leaf kernels that are compiled once per instruction set, and their arguments.
+//
+// Everything above them is compiled once, for the baseline, and calls through these tables.
+#pragma once
+
+#include "core/cell.h"
+
+namespace fl::cpu {
+
+// A packed matrix B[depth, columns] is a run of panels, each four vectors wide:
+//
+//            vector 0   vector 1   vector 2   vector 3
+//   k = 0   [ i0..i15 ][ f0..f15 ][ g0..g15 ][ o0..o15 ]     (16 lanes)
+//   k = 1   [ i0..i15 ][ f0..f15 ][ g0..g15 ][ o0..o15 ]
+//   ...
+//
+// For gate weights a panel holds all four gates of one vector of units, as drawn, and gate buffers
+// have the same column order. Formats for dot-product instructions keep `group` consecutive k
+// together in each lane. Columns and k past the end are zeros.
+inline constexpr int kPanelVectors = kGates;
+inline constexpr int kMaxLanes = 16;
+
+// How a packed weight is stored. kInt8 is offset by 128 and has one scale per column.
+enum class Format { kFull, kBFloat16, kFloat16, kInt8 };
+inline constexpr int kFormats = 4;
+
+// Products take k in blocks of this many, so that a panel's share, 256 KB at most, stays in L2.
+inline constexpr int64_t kDepthBlock = 1024;
+
+struct Panels {
+  const char* data;
+  int64_t stride;       // Bytes from one panel to the next.
+  const float* scales;  // kInt8 only.
+};
+
+// B read in place from a row-major weight matrix, one row per column of B.
+template <class T>
+struct WeightRows {
+  const T* data;
+  int64_t stride;       // Elements from one row to the next.
+  int64_t gate_stride;  // Rows from one gate to the next; 0 if the columns are not gates.
+  int64_t count;        // Rows per gate.
+};
+
+// c[r][0, columns) = init[r][0, columns) + sum over k of a[r][k * a_step] * B[first_k + k]
+//
+// A row of `init` may be the same row of `c`; otherwise nothing written overlaps.
+template <class T>
+struct Product {
+  int64_t rows, columns, depth;
+  const T* const* a;
+  const T* const* init;  // Null for zeros.
+  T* const* c;
+  int64_t a_step = 1;  // Other than 1 only for Format::kFull in panels.
+  int64_t first_k = 0;
+  bool descending = false;  // Visit the panels last to first.
+  void* scratch = nullptr;  // product_scratch(rows) bytes, for formats that convert A.
+};
+
+FL_INLINE constexpr int64_t product_scratch(int64_t rows) { return rows * (2 * kDepthBlock + 192); }
+
+template <class T>
+struct ProductKernel {
+  void (*run)(const Product<T>&, const Panels&);
+  int group;
+};
+
+// Copies source[k * k_stride + column * column_stride] into panels. A null source gives zeros.
+template <class T>
+struct Packing {
+  T* panels;
+  int64_t panel_stride;
+  const T* source;
+  int64_t k_stride, column_stride;
+  int64_t depth, columns;
+};
+
+// A tape row holds this many vectors for each vector of units: the four gates and the previous c.
+inline constexpr int kTapeVectors = kGates + 1;
+
+// All but `y` have room for whole vectors.
+template <class T>
+struct CellRow {
+  const T* z;  // Pre-activations.
+  const T* c_before;
+  T* c;  // May be c_before.
+  T* h;
+  T* y;     // A second copy of h, or null.
+  T* tape;  // Or null.
+};
+
+template <class T>
+struct CellGradientRow {
+  const T* tape;
+  const T* dh;
+  T* dc;  // Of this step's c on entry, of the previous c on return.
+  T* dz;  // Zeros past the last unit.
+  T* h;   // Receives the output before projection, or null.
+};
+
+// Per-unit weights drawn from the mask generator. With a threshold of 0 every unit is kept.
+template <class T>
+struct Mask {
+  uint64_t key;
+  int64_t first_unit;
+  int32_t threshold;
+  T a_kept, a_dropped, b_kept, b_dropped;
+};
+
+template <class T>
+struct Kernels {
+  FL_INLINE int64_t panel() const { return kPanelVectors * lanes; }
+
+  int64_t lanes;
+  ProductKernel<T> products[kFormats];  // Only kFull for double.
+  void (*product_in_place)(const Product<T>&, const WeightRows<T>&);
+  void (*pack)(const Packing<T>&);
+
+  // `peepholes` is null, or laid out like the gates with the candidate's vector unused.
+  void (*cells)(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant,
+                const T* peepholes);
+  void (*cell_gradients)(const CellGradientRow<T>* rows, int64_t count, int64_t units);
+
+  // out = scale * a + b, and out = weight_a * a + weight_b * b. A null `b` is zeros, and `out` may
+  // be either input.
+  void (*add)(T* out, T scale, const T* a, const T* b, int64_t count);
+  void (*mix)(T* out, const T* a, const T* b, int64_t count, const Mask<T>& mask);
+};
+
+struct Target {
+  Kernels<float> f32;
+  Kernels<double> f64;
+};
+
+// Those of the instruction set in use.
+template <class T>
+const Kernels<T>& kernels();
+
+}  // namespace fl::cpu

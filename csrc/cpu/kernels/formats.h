@@ -1,0 +1,65 @@
+// How a register tile multiplies weights of each format.
+//
+// A format gives:
+//   Scalar, Sum        the type of C, and of one vector of accumulators
+//   kGroup, kBytes     the k per lane, and the bytes of one packed vector
+//   kSpare             registers that unpacking a vector needs
+//   Rows               the rows of A for one block of k, converted if need be
+//   weights(from)      one vector of B
+//   broadcast(from)    one group of A in every lane
+//   multiply_add(sum, a, b)
+//   finish(sum, row, scales)   the sum as Scalars, given the row's start and the columns' scales
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/simd.h"
+
+namespace fl::cpu {
+namespace {
+
+template <class T>
+struct Full {
+  using Scalar = T;
+  using Sum = Vector<T>;
+  static constexpr int kGroup = 1, kBytes = kVectorBytes, kSpare = 0;
+
+  struct Rows {
+    FL_INLINE Rows(const Product<T>& product, int64_t k, int64_t)
+        : a(product.a), offset(k * product.a_step), step(product.a_step * int64_t{sizeof(T)}) {}
+    FL_INLINE const char* operator[](int64_t row) const {
+      return reinterpret_cast<const char*>(a[row] + offset);
+    }
+    const T* const* a;
+    int64_t offset;
+    int64_t step;  // Bytes from one group to the next.
+  };
+
+  static FL_INLINE Sum weights(const char* from) { return load_as<Sum>(from); }
+  static FL_INLINE Sum broadcast(const char* from) { return splat(load_as<T>(from)); }
+  static FL_INLINE Sum multiply_add(Sum sum, Sum a, Sum b) { return a * b + sum; }
+  static FL_INLINE Sum finish(Sum sum, const char*, const float*) { return sum; }
+};
+
+// Narrow weights that are widened as they are loaded. They save traffic, not arithmetic.
+struct WidenedBFloat16 : Full<float> {
+  static constexpr int kBytes = kVectorBytes / 2;
+  static FL_INLINE Floats weights(const char* from) { return widen_bfloat16(from); }
+};
+
+struct WidenedFloat16 : Full<float> {
+  static constexpr int kBytes = kVectorBytes / 2;
+  static FL_INLINE Floats weights(const char* from) { return widen_float16(from); }
+};
+
+struct WidenedInt8 : Full<float> {
+  static constexpr int kBytes = kVectorBytes / 4, kSpare = 1;
+  static FL_INLINE Floats weights(const char* from) {
+    return __builtin_convertvector(widen_bytes(from) - 128, Floats);
+  }
+  static FL_INLINE Floats finish(Floats sum, const char*, const float* scales) {
+    return sum * load(scales);
+  }
+};
+
+}  // namespace
+}  // namespace fl::cpu

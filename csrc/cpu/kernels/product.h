@@ -1,0 +1,179 @@
+// The product of rows with a packed matrix: register tiles, and the loops that feed them.
+#pragma once
+
+#include "cpu/kernels/formats.h"
+
+namespace fl::cpu {
+namespace {
+
+// A tile of R rows by V vectors needs R * V accumulators, one register for each operand on its
+// shorter side, and one for the operand that passes by. Beside one panel that allows 6 rows with
+// 32 registers and 3 with 16.
+template <class F>
+constexpr bool fits(int rows, int vectors) {
+  return rows * vectors + (rows < vectors ? rows : vectors) + 1 + F::kSpare <= kRegisters;
+}
+
+template <class F>
+constexpr int most_rows(int vectors) {
+  int rows = 0;
+  while (fits<F>(rows + 1, vectors)) ++rows;
+  return rows;
+}
+
+// Two pipes with a latency of four cycles need eight independent sums, so the shortest tiles span
+// two panels.
+constexpr int kWideVectors = 2 * kPanelVectors;
+
+template <class F>
+struct Tile {
+  using T = typename F::Scalar;
+  typename F::Rows a;
+  const T* const* init;
+  T* const* c;
+  int64_t groups;  // Of k.
+  int64_t panel_stride;
+  const float* scales;
+
+  const char* b;
+  int64_t column, last_lanes;  // The first column, and how much of the last vector exists.
+  const char* ahead;           // Prefetched a little at each k, while the FMA pipes are the limit.
+  int64_t ahead_step;
+};
+
+template <class F, int R, int V>
+void multiply_tile(const Tile<F>& tile, int64_t row) {
+  using T = typename F::Scalar;
+  typename F::Sum sums[R][V];
+  const char* a[R];
+  unroll<R>([&](int r) FL_LAMBDA {
+    a[r] = tile.a[row + r];
+    unroll<V>([&](int v) FL_LAMBDA { sums[r][v] = typename F::Sum{}; });
+  });
+
+  const char *b = tile.b, *ahead = tile.ahead;
+  const int64_t panel_stride = tile.panel_stride, a_step = tile.a.step, step = tile.ahead_step;
+  const auto weights = [&](int v) FL_LAMBDA {
+    return F::weights(b + v / kPanelVectors * panel_stride + v % kPanelVectors * F::kBytes);
+  };
+  const char* const end = b + tile.groups * kPanelVectors * F::kBytes;
+  for (int64_t k = 0; b != end; k += a_step, b += kPanelVectors * F::kBytes) {
+    if constexpr (R < V) {
+      decltype(F::broadcast(b)) held[R];
+      unroll<R>([&](int r) FL_LAMBDA { held[r] = F::broadcast(a[r] + k); });
+      unroll<V>([&](int v) FL_LAMBDA {
+        auto passing = weights(v);
+        if constexpr (R > 1) keep_in_register(passing);
+        unroll<R>([&](int r)
+                      FL_LAMBDA { sums[r][v] = F::multiply_add(sums[r][v], held[r], passing); });
+      });
+    } else {
+      decltype(weights(0)) held[V];
+      unroll<V>([&](int v) FL_LAMBDA { held[v] = weights(v); });
+      unroll<R>([&](int r) FL_LAMBDA {
+        const auto passing = F::broadcast(a[r] + k);
+        unroll<V>([&](int v)
+                      FL_LAMBDA { sums[r][v] = F::multiply_add(sums[r][v], passing, held[v]); });
+      });
+    }
+    if constexpr (V <= kPanelVectors && R > 1) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += step;
+    }
+  }
+
+  const int64_t column = tile.column, last_lanes = tile.last_lanes;
+  unroll<R>([&](int r) FL_LAMBDA {
+    const T* init = tile.init ? tile.init[row + r] + column : nullptr;
+    T* c = tile.c[row + r] + column;
+    unroll<V>([&](int v) FL_LAMBDA {
+      const int64_t at = v * kLanes<T>, lanes = v == V - 1 ? last_lanes : kLanes<T>;
+      Vector<T> result =
+          F::finish(sums[r][v], a[r], tile.scales ? tile.scales + column + at : nullptr);
+      if (init) result += load_up_to(init + at, lanes);
+      store_up_to(c + at, result, lanes);
+    });
+  });
+}
+
+template <class F>
+struct TileTable {
+  static constexpr int kRows = most_rows<F>(kPanelVectors);
+  static constexpr int kWideRows = most_rows<F>(kWideVectors);
+  using Function = void (*)(const Tile<F>&, int64_t);
+
+  template <int... kNarrow, int... kWide>
+  constexpr TileTable(std::integer_sequence<int, kNarrow...>, std::integer_sequence<int, kWide...>)
+      : narrow{multiply_tile<F, kNarrow / kPanelVectors + 1, kNarrow % kPanelVectors + 1>...},
+        wide{multiply_tile<F, kWide + 1, kWideVectors>...} {}
+
+  Function narrow[kRows * kPanelVectors];
+  Function wide[kWideRows];
+};
+
+template <class F>
+constexpr TileTable<F> kTiles{
+    std::make_integer_sequence<int, TileTable<F>::kRows * kPanelVectors>{},
+    std::make_integer_sequence<int, TileTable<F>::kWideRows>{}};
+
+// Each panel is fetched once and meets every row from L2, while the next one is prefetched.
+template <class F>
+void product(const Product<typename F::Scalar>& p, const Panels& panels) {
+  using Table = TileTable<F>;
+  constexpr int kVector = kLanes<typename F::Scalar>, kGroupBytes = kPanelVectors * F::kBytes;
+  if (p.rows == 0) return;
+  const bool wide = p.rows <= Table::kWideRows;
+  const int64_t tiles = ceil_div(p.rows, Table::kRows);
+  const int64_t least_rows = tiles == 1 ? p.rows : p.rows / tiles;
+  const int64_t taller_tiles = p.rows - least_rows * tiles;
+  const int64_t panel_count = ceil_div(p.columns, kPanelVectors * kVector);
+  const int64_t whole_panels = p.columns / (kPanelVectors * kVector);
+  const int64_t ahead_step = tiles * 64 <= kGroupBytes ? 64 : ceil_div(kGroupBytes, tiles);
+
+  int64_t k = 0;
+  do {
+    const int64_t depth = smaller(kDepthBlock, p.depth - k), first = p.first_k + k;
+    Tile<F> tile{.a = {p, k, depth},
+                 .init = k == 0 ? p.init : p.c,
+                 .c = p.c,
+                 .groups = depth ? ceil_div(first + depth, F::kGroup) - first / F::kGroup : 0,
+                 .panel_stride = panels.stride,
+                 .scales = panels.scales,
+                 .ahead_step = ahead_step};
+    const char* const b = panels.data + first / F::kGroup * kGroupBytes;
+
+    for (int64_t done = 0; done < panel_count;) {
+      int64_t panel = p.descending ? panel_count - 1 - done : done;
+      const bool pair =
+          wide && (p.descending ? panel > 0 && panel < whole_panels : panel + 1 < whole_panels);
+      panel -= pair && p.descending;
+      done += 1 + pair;
+      tile.b = b + panel * panels.stride;
+      tile.column = panel * kPanelVectors * kVector;
+      if (pair) {
+        tile.last_lanes = kVector;
+        kTiles<F>.wide[p.rows - 1](tile, 0);
+        continue;
+      }
+      const int64_t columns = smaller(p.columns - tile.column, kPanelVectors * kVector);
+      const int64_t vectors = ceil_div(columns, kVector);
+      tile.last_lanes = columns - (vectors - 1) * kVector;
+      tile.ahead = done == panel_count ? tile.b
+                   : p.descending      ? tile.b - panels.stride
+                                       : tile.b + panels.stride;
+      for (int64_t index = 0, row = 0; index < tiles; ++index) {
+        const int64_t rows = least_rows + (index < taller_tiles);
+        kTiles<F>.narrow[(rows - 1) * kPanelVectors + vectors - 1](tile, row);
+        tile.ahead += tile.groups * ahead_step;
+        row += rows;
+      }
+    }
+    k += depth;
+  } while (k < p.depth);
+}
+
+template <class F>
+constexpr ProductKernel<typename F::Scalar> kProduct{product<F>, F::kGroup};
+
+}  // namespace
+}  // namespace fl::cpu

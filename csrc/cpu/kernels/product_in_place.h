@@ -1,0 +1,130 @@
+// The product of rows with row-major weights, for calls too short to repay packing.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/simd.h"
+
+namespace fl::cpu {
+namespace {
+
+// A tile is a quad of weight rows, as many as fill 16 bytes of C, by up to kDotRows rows of A. Its
+// sums run along k and are folded at the end.
+template <class T>
+inline constexpr int kQuad = 16 / sizeof(T);
+template <class T>
+using Quad = VectorOf<T, kQuad<T>>;
+constexpr int kDotRows = kRegisters >= 32 ? 6 : 2;
+
+// Halves the number of partial sums of `a` and of `b` within each 16 bytes, and joins them.
+template <class T, int... kLane>
+FL_INLINE Vector<T> add_pairs(Vector<T> a, Vector<T> b, std::integer_sequence<int, kLane...>) {
+  constexpr int kHalf = kQuad<T> / 2;
+  constexpr auto even = [](int lane) {
+    const int within = lane % kQuad<T>;
+    return lane - within + within % kHalf * 2 + within / kHalf * kLanes<T>;
+  };
+  return shuffle<even(kLane)...>(a, b) + shuffle<(even(kLane) + 1)...>(a, b);
+}
+
+// The sum of the lanes of each vector.
+template <class T>
+FL_INLINE Quad<T> fold(const Vector<T> (&sums)[kQuad<T>]) {
+  constexpr auto kEach = std::make_integer_sequence<int, kLanes<T>>{};
+  Vector<T> joined = add_pairs<T>(sums[0], sums[1], kEach);
+  if constexpr (kQuad<T> == 4)
+    joined = add_pairs<T>(joined, add_pairs<T>(sums[2], sums[3], kEach), kEach);
+  Quad<T> parts[kVectorBytes / 16];
+  __builtin_memcpy(parts, &joined, sizeof joined);
+  unroll<kVectorBytes / 16 - 1>([&](int n) FL_LAMBDA { parts[0] += parts[n + 1]; });
+  return parts[0];
+}
+
+// `columns` of the quad exist in C.
+template <class T, int R>
+void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], int64_t row, int64_t column,
+              int64_t columns, const char* ahead, int64_t ahead_step) {
+  Vector<T> sums[R][kQuad<T>];
+  const T *a[R], *w[kQuad<T>];
+  unroll<kQuad<T>>([&](int q) FL_LAMBDA { w[q] = quad[q]; });
+  unroll<R>([&](int r) FL_LAMBDA {
+    a[r] = p.a[row + r];
+    unroll<kQuad<T>>([&](int q) FL_LAMBDA { sums[r][q] = Vector<T>{}; });
+  });
+  const auto accumulate = [&](auto fetch) FL_LAMBDA {
+    Vector<T> held[kQuad<T>];
+    unroll<kQuad<T>>([&](int q) FL_LAMBDA {
+      held[q] = fetch(w[q]);
+      if constexpr (R > 1) keep_in_register(held[q]);
+    });
+    unroll<R>([&](int r) FL_LAMBDA {
+      Vector<T> passing = fetch(a[r]);
+      keep_in_register(passing);
+      unroll<kQuad<T>>([&](int q) FL_LAMBDA { sums[r][q] += passing * held[q]; });
+    });
+  };
+  const int64_t depth = p.depth;
+  int64_t k = 0;
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) {
+    accumulate([k](const T* from) FL_LAMBDA { return load(from + k); });
+    if constexpr (R > 2) {
+      __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead + ahead_step, 0, 2);
+      ahead += 2 * ahead_step;
+    }
+  }
+  if (k < depth)
+    accumulate([&](const T* from) FL_LAMBDA { return load_first(from + k, depth - k); });
+
+  unroll<R>([&](int r) FL_LAMBDA {
+    Quad<T> result = fold<T>(sums[r]);
+    const T* init = p.init ? p.init[row + r] + column : nullptr;
+    T* c = p.c[row + r] + column;
+    if (columns >= kQuad<T>) {
+      if (init) result += load_as<Quad<T>>(init);
+      __builtin_memcpy(c, &result, sizeof result);
+    } else {
+      for (int q = 0; q < columns; ++q) c[q] = result[q] + (init ? init[q] : 0);
+    }
+  });
+}
+
+template <class T, int... kRows>
+FL_INLINE auto dot_tile_for(int64_t rows, std::integer_sequence<int, kRows...>) {
+  static constexpr decltype(&dot_tile<T, 1>) kTable[] = {dot_tile<T, kRows + 1>...};
+  return kTable[rows - 1];
+}
+
+// Goes through the weights in the order of memory. Past the last unit of a gate, the columns of C
+// repeat that unit.
+template <class T>
+void product_in_place(const Product<T>& p, const WeightRows<T>& weights) {
+  if (p.rows == 0) return;
+  const int64_t tiles = ceil_div(p.rows, kDotRows);
+  const int64_t least_rows = p.rows / tiles, taller_tiles = p.rows % tiles;
+  const int gates = weights.gate_stride ? kGates : 1;
+  const int64_t quads = ceil_div(p.columns / gates, kQuad<T>);
+  const int64_t ahead_step = smaller(64, ceil_div(kQuad<T> * kVectorBytes, 2 * tiles));
+  for (int turn = 0; turn < gates; ++turn) {
+    const int gate = p.descending ? gates - 1 - turn : turn;
+    const T* const first = weights.data + gate * weights.gate_stride * weights.stride + p.first_k;
+    for (int64_t done = 0; done < quads; ++done) {
+      const int64_t unit = (p.descending ? quads - 1 - done : done) * kQuad<T>;
+      const int64_t column = (unit / kLanes<T> * gates + gate) * kLanes<T> + unit % kLanes<T>;
+      const T* quad[kQuad<T>];
+      for (int q = 0; q < kQuad<T>; ++q)
+        quad[q] = first + smaller(unit + q, weights.count - 1) * weights.stride;
+      const auto* ahead = reinterpret_cast<const char*>(quad[0]) +
+                          (p.descending ? -2 : 2) * kQuad<T> * weights.stride * int64_t{sizeof(T)};
+      for (int64_t index = 0, row = 0; index < tiles; ++index) {
+        const int64_t rows = least_rows + (index < taller_tiles);
+        dot_tile_for<T>(rows, std::make_integer_sequence<int, kDotRows>{})(
+            p, quad, row, column, p.columns - column, ahead, ahead_step);
+        ahead += p.depth / kLanes<T> * 2 * ahead_step;
+        row += rows;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fl::cpu

@@ -1,0 +1,26 @@
+// The kernel tables of one instruction set. FL_TARGET names it, and is the only symbol exported.
+#include "cpu/kernels/cells.h"
+#include "cpu/kernels/pack.h"
+#include "cpu/kernels/product.h"
+#include "cpu/kernels/product_in_place.h"
+#include "cpu/kernels/rows.h"
+
+namespace fl::cpu {
+namespace {
+
+template <class T, class... Narrow>
+constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
+                              .products = {kProduct<Full<T>>, kProduct<Narrow>...},
+                              .product_in_place = product_in_place<T>,
+                              .pack = pack<T>,
+                              .cells = cells<T>,
+                              .cell_gradients = cell_gradients<T>,
+                              .add = add<T>,
+                              .mix = mix<T>};
+
+}  // namespace
+
+extern constinit const Target FL_TARGET{
+    kKernels<float, WidenedBFloat16, WidenedFloat16, WidenedInt8>, kKernels<double>};
+
+}  // namespace fl::cpu

@@ -1,0 +1,150 @@
+// Weights as the right-hand side of products, and how they are packed into that form.
+#pragma once
+
+#include "core/arguments.h"
+#include "cpu/arena.h"
+#include "cpu/kernels.h"
+#include "cpu/sequence.h"
+
+namespace fl::cpu {
+
+// Either panels, or weight rows read in place.
+template <class T>
+struct Operand {
+  void multiply(const Kernels<T>& kernels, const Product<T>& product) const {
+    if (rows.data) return kernels.product_in_place(product, rows);
+    kernels.products[static_cast<int>(format)].run(product, panels);
+  }
+
+  Operand from_panel(int64_t panel, int64_t panel_width) const {
+    const float* scales = panels.scales ? panels.scales + panel * panel_width : nullptr;
+    return {{panels.data + panel * panels.stride, panels.stride, scales}, format};
+  }
+
+  Panels panels = {};
+  Format format = Format::kFull;
+  WeightRows<T> rows = {};
+};
+
+// What one slice of a cell's units multiplies by.
+template <class T>
+struct CellOperands {
+  Operand<T> input, recurrent, projection;
+  const T* bias = nullptr;       // The sum of both, or zeros.
+  const T* peepholes = nullptr;  // Or null.
+};
+
+// The row pointers of a product.
+template <class T>
+struct RowLists {
+  RowLists(Arena& arena, int64_t rows)
+      : a(arena.take<const T*>(rows)), init(arena.take<const T*>(rows)), c(arena.take<T*>(rows)) {}
+  const T** a;
+  const T** init;
+  T** c;
+};
+
+template <class T>
+class Packer {
+ public:
+  explicit Packer(const Kernels<T>& kernels)
+      : kernels_(kernels), lanes_(kernels.lanes), panel_(kernels.panel()) {}
+
+  int64_t gate_columns(int64_t units) const { return kGates * round_up(units, lanes_); }
+
+  // Elements of a packed matrix.
+  int64_t size(int64_t depth, int64_t columns) const {
+    return checked_product(depth, round_up(columns, panel_));
+  }
+
+  Operand<T> operand(const T* panels, int64_t depth) const {
+    return {{reinterpret_cast<const char*>(panels), depth * panel_ * int64_t{sizeof(T)}, nullptr}};
+  }
+
+  // B[k][gate columns of `units`] = w[gate * hidden + unit][k]
+  Operand<T> gates_transposed(T* to, const View& w, Range units) const {
+    const int64_t depth = w.shape[1], hidden = w.shape[0] / kGates;
+    for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
+      kernels_.pack({to + column / panel_ * depth * panel_ + gate * lanes_, 0,
+                     w.at<T>(gate * hidden + some.begin), w.strides[1], w.strides[0], depth,
+                     some.size()});
+    });
+    return operand(to, depth);
+  }
+
+  // B[k][n] = w[rows.begin + n][k]
+  Operand<T> transposed(T* to, const View& w, Range rows) const {
+    const int64_t depth = w.shape[1];
+    kernels_.pack(
+        {to, depth * panel_, w.at<T>(rows.begin), w.strides[1], w.strides[0], depth, rows.size()});
+    return operand(to, depth);
+  }
+
+  // B[gate columns of all units][n] = w[gate * hidden + unit][columns.begin + n]
+  Operand<T> gates(T* to, const View& w, Range columns) const {
+    const int64_t hidden = w.shape[0] / kGates, depth = gate_columns(hidden);
+    for_each_gate_vector({0, hidden}, [&](int gate, Range some, int64_t k) {
+      kernels_.pack({to + k * panel_, depth * panel_,
+                     w.at<T>(gate * hidden + some.begin, columns.begin), w.strides[0], w.strides[1],
+                     some.size(), columns.size()});
+      if (some.size() < lanes_)
+        kernels_.pack({to + (k + some.size()) * panel_, depth * panel_, nullptr, 0, 0,
+                       lanes_ - some.size(), columns.size()});
+    });
+    return operand(to, depth);
+  }
+
+  // B[k][n] = from[k * stride + n * column_stride]
+  Operand<T> matrix(T* to, const T* from, int64_t stride, int64_t column_stride, int64_t depth,
+                    int64_t columns) const {
+    kernels_.pack({to, depth * panel_, from, stride, column_stride, depth, columns});
+    return operand(to, depth);
+  }
+
+  // B[k] = row(k)
+  template <class Row>
+  Operand<T> rows(T* to, int64_t depth, int64_t columns, Row row) const {
+    for (int64_t k = 0; k < depth; ++k)
+      kernels_.pack({to + k * panel_, depth * panel_, row(k), 0, 1, 1, columns});
+    return operand(to, depth);
+  }
+
+  const T* bias(T* to, const CellWeights& weights, Range units) const {
+    std::fill_n(to, gate_columns(units.size()), T(0));
+    for (const View* bias : {&weights.b_ih, &weights.b_hh}) {
+      if (!*bias) continue;
+      const int64_t hidden = bias->shape[0] / kGates;
+      for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
+        T spare[kMaxLanes];
+        const T* values =
+            row_of<T>(*bias, gate * hidden + some.begin).contiguous(spare, some.size());
+        for (int64_t n = 0; n < some.size(); ++n) to[column + n] += values[n];
+      });
+    }
+    return to;
+  }
+
+  const T* peepholes(T* to, const View& peepholes, Range units) const {
+    if (!peepholes) return nullptr;
+    std::fill_n(to, gate_columns(units.size()), T(0));
+    for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
+      row_of<T>(peepholes, std::min(gate, 2), some.begin).read(to + column, some.size());
+    });
+    return to;
+  }
+
+  // visit(gate, units of one vector, their first column), in the order of the columns.
+  template <class Visit>
+  void for_each_gate_vector(Range units, Visit visit) const {
+    int64_t column = 0;
+    for (int64_t unit = units.begin; unit < units.end; unit += lanes_)
+      for (int gate = 0; gate < kGates; ++gate, column += lanes_)
+        visit(gate, Range{unit, std::min(unit + lanes_, units.end)}, column);
+  }
+
+ private:
+  const Kernels<T>& kernels_;
+  int64_t lanes_, panel_;
+};
+
+}  // namespace fl::cpu

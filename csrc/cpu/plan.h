@@ -1,0 +1,45 @@
+// How a call is divided among threads and caches.
+#pragma once
+
+#include "core/arguments.h"
+#include "cpu/range.h"
+#include "cpu/team.h"
+
+namespace fl::cpu {
+
+// A crew takes one direction, or both in turn, for one slice of the batch, and its threads each
+// take a slice of the hidden units. It walks its rows in blocks and each block's steps in chunks.
+struct Plan {
+  TeamShape team() const { return {direction_crews * batch_slices, unit_slices}; }
+  int batch_slice(int crew) const { return direction_crews == 2 ? crew / 2 : crew; }
+  Range directions(int crew, int64_t count) const {
+    return direction_crews == 2 ? Range{crew % 2, crew % 2 + 1} : Range{0, count};
+  }
+  int64_t chunk_tokens() const { return chunk_steps * block_rows; }
+
+  int direction_crews = 1, batch_slices = 1, unit_slices = 1;
+  int64_t block_rows = 1;
+  int64_t chunk_steps = 1;   // Their inputs are projected in one product.
+  int64_t window_steps = 1;  // Go through all layers before the next, which bounds the memory.
+  bool pack = true;          // Whether plain weights are worth packing.
+};
+
+enum class Pass { kInference, kRecording, kBackward };
+
+struct Job {
+  Pass pass;
+  int64_t lanes;
+  int64_t scalar_bytes, weight_bytes;
+  int group;  // Multiply-adds per lane and instruction.
+  bool packed;
+};
+
+Plan plan(const Lstm& call, const Job& job);
+
+// The first row of each of the plan's batch slices, then the end: equal in steps, not in rows.
+const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& arena);
+
+// The team for a pass that only moves this many bytes.
+TeamShape plan_copy(int64_t bytes);
+
+}  // namespace fl::cpu

@@ -1,0 +1,167 @@
+// Vectors of the target's width, and portable forms of the operations that a target may replace.
+//
+// A target's header defines kVectorBytes and kRegisters, includes this, and adds plain overloads,
+// which win over these templates. Like all per-target code it has internal linkage.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "core/base.h"
+
+namespace fl::cpu {
+namespace {
+
+template <class T, int kCount>
+struct VectorTypes {
+  typedef T Aligned __attribute__((vector_size(kCount * sizeof(T))));
+  typedef T Unaligned __attribute__((vector_size(kCount * sizeof(T)), aligned(alignof(T))));
+};
+
+template <class T, int kCount>
+using VectorOf = typename VectorTypes<T, kCount>::Aligned;
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+using Vector = VectorOf<T, kLanes<T>>;
+
+template <class V>
+using ElementOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+
+using Floats = Vector<float>;
+using Doubles = Vector<double>;
+using Ints = Vector<int32_t>;
+
+// Calls body(0) to body(kCount - 1) with constant indices, so that arrays stay in registers.
+template <class Body, int... kIndex>
+FL_INLINE void unroll(Body& body, std::integer_sequence<int, kIndex...>) {
+  (body(std::integral_constant<int, kIndex>{}), ...);
+}
+template <int kCount, class Body>
+FL_INLINE void unroll(Body body) {
+  unroll(body, std::make_integer_sequence<int, kCount>{});
+}
+#define FL_LAMBDA __attribute__((always_inline))
+
+FL_INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class V>
+FL_INLINE V load_as(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+FL_INLINE Vector<T> load(const T* from) {
+  return load_as<Vector<T>>(from);
+}
+
+// Through a typed pointer, since a memcpy would be taken to overwrite every pointer in memory.
+template <class T>
+FL_INLINE void store(T* to, Vector<T> v) {
+  *reinterpret_cast<typename VectorTypes<T, kLanes<T>>::Unaligned*>(to) = v;
+}
+
+template <class T>
+FL_INLINE Vector<T> splat(T x) {
+  return x - Vector<T>{};
+}
+
+// Stops the compiler from loading `v` again for each use, as a memory operand.
+template <class V>
+FL_INLINE void keep_in_register([[maybe_unused]] V& v) {
+#ifdef __x86_64__
+  asm("" : "+v"(v));
+#endif
+}
+
+// The first `count` lanes, 0 <= count <= kLanes. Loads fill the rest with zeros.
+template <class T>
+FL_INLINE Vector<T> load_first(const T* from, int64_t count) {
+  Vector<T> v{};
+  for (int lane = 0; lane < kLanes<T>; ++lane)
+    if (lane < count) v[lane] = from[lane];
+  return v;
+}
+
+template <class T>
+FL_INLINE void store_first(T* to, Vector<T> v, int64_t count) {
+  for (int lane = 0; lane < kLanes<T>; ++lane)
+    if (lane < count) to[lane] = v[lane];
+}
+
+// Both pass a NaN in `x` through.
+template <class V>
+FL_INLINE V at_most(V x, V limit) {
+  return limit < x ? limit : x;
+}
+
+template <class V>
+FL_INLINE V at_least(V x, V limit) {
+  return limit > x ? limit : x;
+}
+
+// 2^t = 2^whole * 2^fraction with |fraction| <= 1/2. Only scale() knows how `whole` is held.
+template <class V>
+struct Exponent {
+  V whole, fraction;
+};
+
+template <class T>
+inline constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
+
+// Adding 1.5 * 2^mantissa rounds to an integer and leaves it, biased, in the low bits.
+template <class V>
+FL_INLINE Exponent<V> split(V t) {
+  using T = ElementOf<V>;
+  constexpr T kBias = sizeof(T) == 4 ? 127 : 1023;
+  constexpr T kRounder = T(int64_t{3} << (kMantissaBits<T> - 1)) + kBias;
+  t = at_least(at_most(t, splat(kBias)), splat(1 - kBias));
+  const V whole = t + kRounder;
+  return {whole, t - (whole - kRounder)};
+}
+
+template <class V>
+FL_INLINE V scale(V x, V whole) {
+  using T = ElementOf<V>;
+  using Bits = Vector<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+  return x * V(Bits(whole) << kMantissaBits<T>);
+}
+
+// One vector of narrow weights, widened. `Void` only makes these templates.
+template <class Void>
+FL_INLINE Floats widen_bfloat16(const Void* from) {
+  const auto narrow = load_as<VectorOf<std::uint16_t, kLanes<float>>>(from);
+  return Floats(__builtin_convertvector(narrow, Vector<uint32_t>) << 16);
+}
+
+template <class Void>
+FL_INLINE Floats widen_float16(const Void* from) {
+  const auto narrow = load_as<VectorOf<std::uint16_t, kLanes<float>>>(from);
+  const auto bits = __builtin_convertvector(narrow, Vector<uint32_t>);
+  const auto magnitude = Ints(bits & 0x7fff);
+  const Floats normal = Floats((magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23));
+  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+  return Floats(Vector<uint32_t>(magnitude < 0x400 ? subnormal : normal) | (bits & 0x8000) << 16);
+}
+
+template <class Void>
+FL_INLINE Ints widen_bytes(const Void* from) {
+  return __builtin_convertvector(load_as<VectorOf<std::uint8_t, kLanes<float>>>(from), Ints);
+}
+
+// Lanes kIndex... of a followed by b.
+template <int... kIndex, class V>
+FL_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kIndex...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){kIndex...});
+#endif
+}
+
+}  // namespace
+}  // namespace fl::cpu

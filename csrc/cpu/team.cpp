@@ -1,0 +1,188 @@
+#include "cpu/team.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "cpu/machine.h"
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace fl::cpu {
+namespace {
+
+int64_t now_ns() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+#if defined(__x86_64__)
+constexpr uint64_t kFlushBits = 0x8040;  // Results and operands.
+uint64_t float_mode() { return _mm_getcsr(); }
+void set_float_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+void relax() { _mm_pause(); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = 1 << 24;
+uint64_t float_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+void relax() { asm volatile("isb"); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t float_mode() { return 0; }
+void set_float_mode(uint64_t) {}
+void relax() {}
+#endif
+
+// Fading states and gradients reach denormals, which some CPUs take a hundred cycles over.
+class FlushDenormals {
+ public:
+  FlushDenormals() { set_float_mode(saved_ | kFlushBits); }
+  ~FlushDenormals() { set_float_mode(saved_); }
+
+ private:
+  const uint64_t saved_ = float_mode();
+};
+
+// Whether threads have been paying off for this caller. OpenMP's closing join waits for every
+// thread, so when cores are taken, or threads sleep between short calls, one thread is faster.
+// Calls earn credit for time saved and spend it on time lost; in debt, they run alone for long
+// enough to make the next attempt cheap in comparison.
+class Ledger {
+ public:
+  bool in_debt() const { return alone_ns_ > 0; }
+  void record_alone(int64_t ns) { alone_ns_ -= ns; }
+
+  void record_shared(int64_t ns, int64_t ns_if_alone) {
+    const int64_t saved = ns_if_alone - ns;
+    credit_ns_ = std::min(credit_ns_ + (saved > 0 ? saved / 2 : saved), kMostCredit + ns);
+    if (credit_ns_ >= 0) return;
+    alone_ns_ = std::min(kPatience * (kFreshCredit - credit_ns_), kLongestAlone);
+    credit_ns_ = kFreshCredit;
+  }
+
+ private:
+  static constexpr int64_t kFreshCredit = 300'000;    // Covers waking a sleeping thread.
+  static constexpr int64_t kMostCredit = 10'000'000;  // Covers a stray time slice.
+  static constexpr int64_t kLongestAlone = 1'000'000'000;
+  static constexpr int64_t kPatience = 16;
+
+  int64_t credit_ns_ = kFreshCredit, alone_ns_ = 0;
+};
+
+thread_local Ledger ledger;
+
+void run_alone(Team& team, void (*program)(void*, Worker&), void* context) {
+  const FlushDenormals flush;
+  Worker worker(team, 0, true);
+  program(context, worker);
+}
+
+#ifdef _OPENMP
+// A child of fork() would wait forever for the parent's idle threads, so they are let go first.
+// LLVM's runtime sees to this itself.
+#ifndef KMP_VERSION_MAJOR
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+#endif
+
+void run_shared(Team& team, Arena& arena, void (*program)(void*, Worker&), void* context) {
+  const auto fresh = [](int64_t) { return Progress{}; };
+  team.crews = arena.make<Progress>(team.shape.crews, fresh);
+  team.slices = arena.make<Progress>(team.shape.size(), fresh);
+  const int64_t start = now_ns();
+  double ns_if_alone = 0;
+#pragma omp parallel num_threads(team.shape.size())
+  {
+    const int thread = omp_get_thread_num();
+    const int64_t begin = thread == 0 ? now_ns() : 0;
+    const FlushDenormals flush;
+    Worker worker(team, thread, omp_get_num_threads() == 1);
+    program(context, worker);
+    if (thread == 0) {
+      const auto own = static_cast<double>(worker.own_work + 1);
+      const double share =
+          (own + static_cast<double>(worker.others_work)) / (own * team.shape.size());
+      ns_if_alone =
+          static_cast<double>(now_ns() - begin - worker.stalled_ns) / std::min(share, 1.0);
+    }
+  }
+  ledger.record_shared(now_ns() - start, static_cast<int64_t>(ns_if_alone));
+}
+#else
+void run_shared(Team& team, Arena&, void (*program)(void*, Worker&), void* context) {
+  run_alone(team, program, context);
+}
+#endif
+
+}  // namespace
+
+bool Worker::finishes_soon(const Ticket& done) const {
+  for (int spin = 0; spin < 64; ++spin, relax())
+    if (reached(done, phase_)) return true;
+  return false;
+}
+
+void Worker::wait(const Ticket& ticket, uint64_t value) {
+  for (int spin = 0; spin < 1024; ++spin, relax())
+    if (reached(ticket, value)) return;
+  // The holder may be waiting for this very core.
+  const int64_t start = now_ns();
+  while (!reached(ticket, value) && !cancelled()) {
+    sched_yield();
+    if (polls_) poll();
+  }
+  stalled_ns += now_ns() - start;
+}
+
+void Worker::poll() {
+  constexpr int64_t kInterval = 100'000'000;
+  unpolled_ = 0;
+  const int64_t now = now_ns();
+  if (polled_ns_ == 0) polled_ns_ = now;
+  if (now - polled_ns_ < kInterval || cancelled()) return;
+  polled_ns_ = now;
+  const uint64_t mode = float_mode();
+  set_float_mode(mode & ~kFlushBits);
+  try {
+    team_.poll();
+  } catch (const std::exception&) {
+    team_.error = std::current_exception();
+    team_.cancelled = true;
+  }
+  set_float_mode(mode);
+}
+
+void run_team(TeamShape shape, Arena& arena, Poll poll, void (*program)(void*, Worker&),
+              void* context) {
+  Team team{shape, poll};
+  if (shape.size() == 1) {
+    run_alone(team, program, context);
+  } else if (ledger.in_debt()) {
+    const int64_t start = now_ns();
+    run_alone(team, program, context);
+    ledger.record_alone(now_ns() - start);
+  } else {
+    run_shared(team, arena, program, context);
+  }
+  if (team.error) std::rethrow_exception(team.error);
+}
+
+int max_threads() {
+#ifdef _OPENMP
+  return std::min(omp_get_max_threads(), machine().quota);
+#else
+  return 1;
+#endif
+}
+
+}  // namespace fl::cpu

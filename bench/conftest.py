@@ -1,4 +1,4 @@
-"""The command line of the benchmarks, and the fixtures `shape`, `compare` and `report`."""
+"""The command line of the benchmarks, and the fixtures `shape`, `compare`, `report` and `text`."""
 
 import secrets
 import shlex
@@ -9,6 +9,7 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from bench.harness import Compare, Shape, shapes
 from bench.harness.report import RESULTS, Report
+from wordlm import corpus
 
 _REPORT = pytest.StashKey[Report]()
 _SHAPES = pytest.StashKey[list[Shape]]()
@@ -21,9 +22,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--seed", type=int, default=secrets.randbelow(10**6), help="repeats a draw of --random")
     add("--rounds", type=int, default=7, help="turns for each contender (default 7)")
     add("--turn", type=float, default=0.02, help="seconds in a turn (default 0.02)")
-    add("--alone", action="store_true", help="leave the other libraries out of inference")
+    add("--alone", action="store_true", help="leave the other libraries out, for tuning")
     add("--details", action="store_true", help="print best settings and errors too")
-    add("--data", type=Path, metavar="DIR", help="take token batches from DIR/*train*.txt")
+    add("--data", type=Path, metavar="DIR", help="the text, as for the language model")
+    add("--checkpoint", type=Path, metavar="FILE", help="a language model trained on that text")
     add("--save", action="store_true", help="write each table as JSON")
     add("--results", type=Path, default=RESULTS, metavar="DIR", help="where (bench/results)")
 
@@ -58,6 +60,12 @@ def report(pytestconfig: pytest.Config) -> Report:
 @pytest.fixture
 def compare(benchmark: BenchmarkFixture, report: Report, pytestconfig: pytest.Config) -> Compare:
     return Compare(benchmark, report, pytestconfig.option.rounds, pytestconfig.option.turn)
+
+
+@pytest.fixture(scope="session")
+def text(pytestconfig: pytest.Config) -> corpus.Corpus:
+    directory = pytestconfig.option.data
+    return corpus.from_directory(directory) if directory else corpus.from_python_docs()
 
 
 def pytest_terminal_summary(

@@ -48,6 +48,10 @@ class Problem:
         return x, (h, c)
 
     @cached_property
+    def packed(self) -> fl.PackedWeights:
+        return self.weights.pack()
+
+    @cached_property
     def expected(self) -> list[NDArray[np.float64]]:
         """(y, h, c) by PyTorch in float64."""
         with torch.inference_mode():
@@ -134,7 +138,7 @@ def _torch_inference(onednn: bool) -> Iterator[None]:
         yield
 
 
-def quantized(model: ModelProto) -> bytes:
+def _quantized(model: ModelProto) -> bytes:
     """By ONNX Runtime's dynamic quantisation, with a scale for each output row."""
     copy = ModelProto()
     copy.CopyFrom(model)  # The quantiser edits its argument.
@@ -146,18 +150,17 @@ def quantized(model: ModelProto) -> bytes:
         return path.read_bytes()
 
 
-def onnx_session(model: bytes, thread_count: int) -> Any:
+def onnx_session(model: ModelProto, format: str, thread_count: int) -> Any:
+    content = _quantized(model) if format == "int8" else model.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count
     options.log_severity_level = 3
-    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
 
 def onnx_runtime(problem: Problem, format: str = "float32") -> Iterator[Contender]:
-    model = quantized(problem.model) if format == "int8" else problem.model.SerializeToString()
-
     def bound(count: int) -> Contender:
-        session, results = onnx_session(model, count), problem.results()
+        session, results = onnx_session(problem.model, format, count), problem.results()
         inputs, outputs = problem.bindings(results)
         binding = session.io_binding()
         for name, array in inputs.items():

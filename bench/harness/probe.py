@@ -2,14 +2,13 @@
 
 import ctypes
 import mmap
-import os
-import subprocess
 import tempfile
 import time
 from functools import cache
 from pathlib import Path
 
-from bench.harness import threads
+from bench import AVX2_ONLY
+from bench.harness import compiler, threads
 
 _TRIES = 20
 _TRY_SECONDS = 0.004
@@ -74,10 +73,9 @@ def _rate(name: str, *arguments: object) -> float:
 @cache
 def _library() -> ctypes.CDLL:
     features = set(Path("/proc/cpuinfo").read_text().split())
+    if AVX2_ONLY:
+        features &= {"avx2", "fma"}
     options = [option for feature, option in _OPTIONS.items() if feature in features]
+    options += ["-fopenmp", "-ffp-contract=fast"]
     with tempfile.TemporaryDirectory() as directory:
-        library = Path(directory, "probe.so")
-        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O3", "-ffp-contract=fast"]
-        command += ["-fopenmp", "-shared", "-fPIC", *options]
-        subprocess.run([*command, Path(__file__).with_suffix(".cpp"), "-o", library], check=True)
-        return ctypes.CDLL(str(library))
+        return ctypes.CDLL(str(compiler.shared_library("probe", Path(directory), *options)))

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from pytest_benchmark.fixture import BenchmarkFixture
 
 from bench.harness import threads
@@ -41,9 +41,14 @@ class Contender:
     read: Callable[[Any], Sequence[ArrayLike]] = lambda result: result
     """From the result of the first `call` to the arrays that are checked."""
 
+    def result(self) -> list[NDArray[Any]]:
+        """Copies of the arrays of one call, for others to be checked against."""
+        with self.context():
+            return [np.asarray(array).copy() for array in self.read(self.call())]
+
 
 class _Lane:
-    """A contender, the arrays that it first returned, and its samples in seconds per call."""
+    """A contender, its error, and its samples in seconds per call."""
 
     def __init__(self, contender: Contender) -> None:
         self.contender = contender
@@ -130,17 +135,30 @@ class Compare:
 
         With `expected`, every contender must first return it to a `relative_error` of `tolerance`.
         """
+        row = self.race(subject, peers, expected, tolerance)
+        row.case, row.flops = case, flops
+        self.report.add(table, row)
+        return row
+
+    def race(
+        self,
+        subject: Contender,
+        peers: Sequence[Contender],
+        expected: Sequence[ArrayLike] | None = None,
+        tolerance: float = 0,
+    ) -> Row:
+        """The race alone, for a suite that makes its own row."""
         lanes = [_Lane(contender) for contender in (subject, *peers)]
         for lane in lanes:
             lane.start(expected)
             if lane.error is not None and not lane.error <= tolerance:
                 name = f"{lane.contender.name} {lane.contender.setting}".strip()
-                raise AssertionError(f"{name} is off by {lane.error:.2g} on {case}")
+                raise AssertionError(f"{name} is off by {lane.error:.2g}")
 
         first, finalists = lanes[0], self._heats(lanes[1:])
         self._final(first, finalists)
 
-        row = Row(case, flops=flops)
+        row = Row("")
         for name in dict.fromkeys(lane.contender.name for lane in lanes):
             settings = (lane for lane in (first, *finalists) if lane.contender.name == name)
             best = min(settings, key=lambda lane: lane.seconds)
@@ -150,7 +168,6 @@ class Compare:
             if best.error is not None:
                 row.errors[name] = best.error
         self.benchmark.extra_info.update(row.values)
-        self.report.add(table, row)
         return row
 
     def _heats(self, lanes: list[_Lane]) -> list[_Lane]:

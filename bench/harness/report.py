@@ -28,9 +28,9 @@ class Table:
     """The goal for the geometric mean of the ratios."""
     worst: float | None = None
     """The goal for the worst ratio."""
-    ratio: Literal["speed-up", "cost"] = "speed-up"
-    """The best peer's value over the subject's, or the subject's over the best peer's."""
-    unit: Literal["s", "B"] = "s"
+    ratio: Literal["speed-up", "cost", "dearest"] | None = "speed-up"
+    """Best peer over subject; subject over best peer; or worst peer over subject."""
+    unit: Literal["s", "B", ""] = "s"
     format: str = "float32"
     """Whose peak the rate is compared with."""
 
@@ -50,10 +50,17 @@ class Row:
     def value(self) -> float:
         return next(iter(self.values.values()))
 
+    @property
+    def less_accurate(self) -> bool:
+        subject, *peers = self.errors.values()
+        return any(peer < subject for peer in peers)
+
     def ratio(self, table: Table) -> float | None:
         subject, *peers = self.values.values()
-        if not peers:
+        if not peers or table.ratio is None:
             return None
+        if table.ratio == "dearest":
+            return max(peers) / subject
         return min(peers) / subject if table.ratio == "speed-up" else subject / min(peers)
 
 
@@ -77,8 +84,11 @@ class Report:
             if summary := _summary(table, rows):
                 yield f"\n{summary}"
             if any(row.errors for row in rows) and (details or table.format != "float32"):
-                yield "\nRelative error against float64\n"
+                yield "\nRelative error\n"
                 yield _markdown([{"": row.case} | _formatted(row.errors, ".1e") for row in rows])
+                if table.format != "float32":
+                    worse = ", ".join(row.case for row in rows if row.less_accurate) or "none"
+                    yield f"\nShapes on which a peer is more accurate: {worse}."
             if any(row.settings for row in rows) and details:
                 yield "\nBest settings\n"
                 yield _markdown([{"": row.case} | row.settings for row in rows])
@@ -102,10 +112,12 @@ def _peak(table: Table, rows: list[Row]) -> float | None:
 
 def _cells(table: Table, row: Row, peak: float | None) -> dict[str, str]:
     cells = {"": row.case} | {name: _amount(v, table.unit) for name, v in row.values.items()}
+    if table.ratio == "dearest":
+        cells |= {name: f"{value / row.value:.2f}" for name, value in [*row.values.items()][1:]}
     if row.flops and peak:
         rate = row.flops / row.value
         cells |= {"GFLOP/s": f"{rate / 1e9:.1f}", "of peak": f"{rate / peak:.0%}"}
-    if (ratio := row.ratio(table)) is not None:
+    if table.ratio and (ratio := row.ratio(table)) is not None:
         cells[table.ratio] = f"{ratio:.2f}"
     if row.floor:
         cells |= {term: _amount(seconds, "s") for term, seconds in row.floor.items()}
@@ -130,6 +142,8 @@ def _summary(table: Table, rows: list[Row]) -> str:
 
 
 def _amount(value: float, unit: str) -> str:
+    if not unit:
+        return f"{value:.5g}"
     if unit == "B":
         return f"{value / 2**20:.2f} MiB"
     scale, name = (1e6, "µs") if value < 0.9995e-3 else (1e3, "ms") if value < 0.9995 else (1, "s")

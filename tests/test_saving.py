@@ -4,9 +4,9 @@ import os
 import stat
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
-import safetensors
 import safetensors.numpy
 import safetensors.torch
 import torch
@@ -88,9 +88,14 @@ def test_one_file_holds_a_whole_model(path, weights):
     table = np.arange(6.0).reshape(2, 3).T
     weights.save(path, "rnn", extra={"table": table}, metadata={"epoch": "3"})
     assert_same(fl.Weights.load(path, "rnn"), weights)
-    with safetensors.safe_open(path, "numpy") as file:
-        np.testing.assert_array_equal(file.get_tensor("table"), table)
-        assert file.metadata()["epoch"] == "3"
+    loaded, extra, metadata = fl.Weights.load_checkpoint(path, "rnn")
+    assert_same(loaded, weights)
+    np.testing.assert_equal(extra, {"table": table})
+    assert metadata == {"epoch": "3"}
+
+    path.write_bytes(path.read_bytes().replace(table[2, 1].tobytes(), bytes(8)))
+    with pytest.raises(ValueError, match="'table' does not match its checksum"):
+        fl.Weights.load_checkpoint(path, "rnn")
     with pytest.raises(ValueError, match="'table' needs the LSTM under a prefix"):
         weights.save(path, extra={"table": table})
 
@@ -120,7 +125,8 @@ def test_damage_is_named(path, weights, damage, cause):
         ({}, "missing key 'weight_ih_l0'"),
         ({"conv.weight": np.ones(3)}, "'conv.weight' is not a key of an LSTM"),
         ({"weight_ih_l0": np.ones((8, 3))}, "missing key 'weight_hh_l0'"),
-        ({"weight_ih_l0": np.ones((8, 3), "int8")}, "'weight_ih_l0' must hold floats"),
+        ({"weight_ih": np.ones((4, 1), "int8"), "weight_hh": np.ones((4, 1))}, "got int8"),
+        ({"weight_ih": np.ones((4, 1), ml_dtypes.float8_e5m2)}, "has the dtype F8_E5M2"),
         ({"weight_ih": np.ones((12, 3)), "weight_hh": np.ones((12, 4))}, "must have shape"),  # GRU
     ],
 )

@@ -1,5 +1,6 @@
 """Named arrays in safetensors files, with a format version and a checksum for each."""
 
+import importlib
 import json
 import os
 import secrets
@@ -17,15 +18,12 @@ from fused_lstm._arrays import Array, dtype_name, runtime_of
 FORMAT_VERSION = "1"
 _VERSION_KEY = "fused_lstm.format"
 _CHECKSUMS_KEY = "fused_lstm.crc32"  # A JSON object: array name -> CRC-32 of its bytes.
-_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 
 
 def numpy_dtype(name: str) -> np.dtype:
     """NumPy learns of bfloat16 from ml_dtypes, which is too slow to import for nothing."""
     if name == "bfloat16":
-        import ml_dtypes
-
-        return np.dtype(ml_dtypes.bfloat16)
+        importlib.import_module("ml_dtypes")
     return np.dtype(name)
 
 
@@ -69,24 +67,27 @@ def write(
 
 def read(
     path: str | os.PathLike[str], select: Callable[[list[str]], Iterable[str]]
-) -> dict[str, np.ndarray]:
-    """Reads the floating-point arrays that `select` picks from the file's names, and no others."""
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The arrays that `select` picks from the file's names, and the caller's own metadata."""
     open(path, "rb").close()  # The library misreports directories and missing permissions.
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
-            checksums = _checksums(file.metadata() or {})
+            metadata = file.metadata() or {}
+            checksums = _checksums(metadata)
             arrays = {}
             for name in select(file.keys()):
-                if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
-                    raise ValueError(f"{name!r} must hold floats of 16 bits or more, got {dtype}")
-                numpy_dtype(_FLOATS[dtype])  # The library looks dtypes up by name.
+                dtype = file.get_slice(name).get_dtype()
+                if dtype.startswith(("F4", "F6_", "F8_")):
+                    raise ValueError(f"{name!r} has the dtype {dtype}, which NumPy lacks")
+                if dtype == "BF16":
+                    numpy_dtype("bfloat16")  # The library looks it up by name.
                 arrays[name] = file.get_tensor(name)
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is damaged, or not a safetensors file ({error})") from None
     for name, array in arrays.items():
         if name in checksums and checksums[name] != _checksum(array):
             raise ValueError(f"it is damaged: {name!r} does not match its checksum")
-    return arrays
+    return arrays, {k: v for k, v in metadata.items() if k not in (_VERSION_KEY, _CHECKSUMS_KEY)}
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -1,20 +1,42 @@
 """The learned values of an LSTM, as they are trained and as they are packed for inference."""
 
+# Mypy takes a cached_property for read-only where it overrides an attribute.
+# mypy: disable-error-code="override"
+
 import math
 import operator
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fused_lstm import _cpu, _files
-from fused_lstm._arrays import Array, Runtime, dtype_name, runtime_of, runtime_on, widened
+from fused_lstm._arrays import NUMPY, Array, Runtime, dtype_name, runtime_of, runtime_on, widened
 from fused_lstm._native import CellWeights
 from fused_lstm._state import State
 
 _KEY = re.compile(rf"({'|'.join(CellWeights._fields)})(?:_l(\d+)(_reverse)?)?")
+
+
+def is_jax(array: Array) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
+
+
+def stand_in(array: Array) -> np.ndarray:
+    """Zeros of the same shape and dtype that take no memory, for the native checks."""
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+
+def _mapped(cells: Iterable[CellWeights], function: Callable[[Array], Array]) -> list[CellWeights]:
+    return [
+        CellWeights(*(None if array is None else function(array) for array in cell))
+        for cell in cells
+    ]
 
 
 def _size(value: Any, name: str, least: int) -> int:
@@ -86,18 +108,52 @@ class Weights(_Model):
     """
 
     def __init__(self, cells: Iterable[CellWeights], bidirectional: bool = False) -> None:
-        self.cells = tuple(cells)
-        self.directions = 2 if bidirectional else 1
-        self._native = (self.cells, self.directions)
-        self._runtime = runtime_of(self.cells[0][0] if self.cells else None)
-        _cpu.check_weights(self._native, self._runtime)
-        first = self.cells[0]
-        self.input_size = first.weight_ih.shape[1]
-        self.hidden_size = first.weight_ih.shape[0] // 4
-        self.proj_size = 0 if first.weight_hr is None else first.weight_hr.shape[0]
-        self.num_layers = len(self.cells) // self.directions
-        self.biases = (first.bias_ih is not None) + (first.bias_hh is not None)
-        self.dtype = dtype_name(first.weight_ih)
+        self._hold(tuple(cells), 2 if bidirectional else 1)
+        if self.cells and is_jax(self.cells[0][0]):  # They may be traced, and so have no memory.
+            _cpu.check_weights((_mapped(self.cells, stand_in), self.directions), None)
+        else:
+            _cpu.check_weights(self._native, self._runtime)
+
+    def _hold(self, cells: tuple[CellWeights, ...], directions: int) -> None:
+        self.cells, self.directions, self._native = cells, directions, (cells, directions)
+
+    @classmethod
+    def _unchecked(cls, cells: tuple[CellWeights, ...], directions: int) -> "Weights":
+        """JAX rebuilds pytrees around any leaves at all, so the attributes below are lazy."""
+        weights = cls.__new__(cls)
+        weights._hold(cells, directions)
+        return weights
+
+    @cached_property
+    def input_size(self) -> int:
+        return int(self.cells[0].weight_ih.shape[-1])
+
+    @cached_property
+    def hidden_size(self) -> int:
+        return int(self.cells[0].weight_ih.shape[-2]) // 4
+
+    @cached_property
+    def proj_size(self) -> int:
+        projection = self.cells[0].weight_hr
+        return 0 if projection is None else int(projection.shape[-2])
+
+    @cached_property
+    def num_layers(self) -> int:
+        return len(self.cells) // self.directions
+
+    @cached_property
+    def biases(self) -> int:
+        return (self.cells[0].bias_ih is not None) + (self.cells[0].bias_hh is not None)
+
+    @cached_property
+    def dtype(self) -> str:
+        return dtype_name(self.cells[0].weight_ih)
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        first = self.cells[0][0] if self.cells else None
+        traced = is_jax(first) and isinstance(first, sys.modules["jax"].core.Tracer)
+        return NUMPY if traced else runtime_of(first)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.cells, self.bidirectional)
@@ -213,11 +269,20 @@ class Weights(_Model):
             path: The file.
             prefix: Picks one module out of a whole checkpoint. The rest is not read.
         """
-        try:
-            arrays = _files.read(path, lambda keys: _lstm_keys(keys, prefix)[1])
+        with _loading(path):
+            arrays, _ = _files.read(path, lambda keys: _lstm_keys(keys, prefix)[1])
             return cls.from_state_dict(arrays, prefix)
-        except ValueError as error:
-            raise ValueError(f"cannot load {path}: {error}") from None
+
+    @classmethod
+    def load_checkpoint(
+        cls, path: str | os.PathLike[str], prefix: str
+    ) -> tuple["Weights", dict[str, np.ndarray], dict[str, str]]:
+        """All that `save` was given: the weights, the `extra` arrays and the `metadata`."""
+        with _loading(path):
+            arrays, metadata = _files.read(path, list)
+            own = _lstm_keys(arrays, prefix)[1]
+            extra = {key: array for key, array in arrays.items() if key not in own}
+            return cls.from_state_dict(arrays, prefix), extra, metadata
 
     def arrays(self) -> list[Array]:
         """The arrays themselves, in the order of `state_dict`, for an optimiser."""
@@ -225,11 +290,7 @@ class Weights(_Model):
 
     def map(self, function: Callable[[Array], Array]) -> "Weights":
         """The weights made of `function(array)` for each array."""
-        cells = (
-            CellWeights(*(None if array is None else function(array) for array in cell))
-            for cell in self.cells
-        )
-        return Weights(cells, self.bidirectional)
+        return Weights(_mapped(self.cells, function), self.bidirectional)
 
     def to(self, device: str | None = None, dtype: Any = None) -> "Weights":
         """A copy on `device`, "cpu" or "cuda[:n]", with `dtype`. None keeps either as it is."""
@@ -278,6 +339,16 @@ class PackedWeights(_Model):
     @property
     def nbytes(self) -> int:
         return int(self._native.nbytes)
+
+
+@contextmanager
+def _loading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Whatever is wrong with a file's content is a ValueError that names the file."""
+    name = os.fspath(path)
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {name}: {error}") from None
 
 
 def _key(stem: str, layer: int, reverse: int) -> str:

@@ -63,6 +63,31 @@ void check_weights(py::handle weights, py::handle runtime) {
   });
 }
 
+// Notes the shape of each result instead of allocating it, for frameworks that trace.
+struct ResultShapes : Allocator {
+  View empty(const char* name, const Shape& shape, DType dtype) override {
+    shapes[name] = py::tuple(py::cast(std::vector(shape.sizes, shape.sizes + shape.rank)));
+    return {.name = name, .shape = shape, .dtype = dtype};
+  }
+  py::dict shapes;
+};
+
+py::dict check_forward(py::handle x, py::handle weights, py::handle state, py::handle options,
+                       bool record) {
+  return named("fused_lstm", [&] {
+    const py::none none;
+    Intake intake(none);
+    Forward call;
+    std::vector<CellWeights> storage;
+    if (!CpuBackend(intake, none).adopt_packed(weights, call.weights))
+      call.weights = read_weights(intake, weights, storage);
+    read_forward(intake, call, x, state, none, options, none, none, none);
+    ResultShapes results;
+    validate(call, record, cpu::tape_width, results);
+    return results.shapes;
+  });
+}
+
 std::unique_ptr<cpu::Packed> pack(py::handle given, const std::string& format) {
   return named("pack", [&] {
     Intake intake{py::none()};
@@ -88,6 +113,7 @@ bool word_dropped(double p, int64_t seed, int scope, int64_t stream, int64_t ste
 PYBIND11_MODULE(_cpu, module) {
   define_operations<CpuBackend>(module);
   module.def("check_weights", check_weights);
+  module.def("check_forward", check_forward);
   py::class_<cpu::Packed>(module, "Packed")
       .def(py::init(&pack))
       .def_property_readonly("nbytes", &cpu::Packed::bytes);

@@ -71,6 +71,16 @@ def word_is_dropped(
     p: float, seed: int, scope: int, stream: Array, step: Array, word: Array, /
 ) -> Array: ...
 
+# Validates a call without reading an element, and returns the shapes of its "out" and "tape".
+def check_forward(
+    x: Array | Tokens,
+    weights: _Weights | Packed,
+    state: _State | None,
+    options: Options,
+    record: bool,
+    /,
+) -> dict[str, tuple[int, ...]]: ...
+
 # The sets that this CPU can run, slowest first; and the one in use.
 def instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...

@@ -1,0 +1,150 @@
+"""One LSTM call as JAX sees it, and the native pair with its gradient rule."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+
+from fused_lstm import _cpu
+from fused_lstm._arrays import NUMPY, Array
+from fused_lstm._embedding import SparseGradient
+from fused_lstm._native import CellWeights, GradientBuffers, Options, Upstream
+from fused_lstm._options import Dropout, Output
+from fused_lstm._weights import PackedWeights, Weights, stand_in
+from fused_lstm.jax._embedding import Settings as TokenSettings
+from fused_lstm.jax._embedding import write_dense
+from fused_lstm.jax._host import host_call, integer, like
+
+
+class Settings(NamedTuple):
+    """What is fixed at trace time."""
+
+    directions: int = 1
+    batch_first: bool = False
+    reverse: bool = False
+    output: Output = "all"
+    return_cells: bool = False
+    dropout: Dropout | None = None  # Its seed and step offset are in Inputs.
+    tokens: TokenSettings | None = None
+    clip: float | None = None
+    coupled: bool = False
+    packed: PackedWeights | None = None
+    transposed: bool = False  # The matrices are [input, 4 * hidden]; XLA would copy to transpose.
+
+
+class Inputs(NamedTuple):
+    """What may be traced. Seeds and the step offset are `words`."""
+
+    x: Array = None
+    ids: Array = None
+    table: Array = None
+    weights: Any = None  # A tuple of CellWeights, unless they are packed.
+    state: tuple[Array, Array] | None = None
+    static: Array = None
+    lengths: Array = None
+    mask: Array = None
+    reset: Array = None
+    token_seed: Array = None
+    seed: Array = None
+    step_offset: Array = None
+
+
+class Outputs(NamedTuple):
+    y: Array
+    h: Array
+    c: Array
+    cells: Array
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def lstm(settings: Settings, inputs: Inputs) -> Outputs:
+    return _run(settings, inputs, record=False)[0]
+
+
+def _results(settings: Settings, inputs: Inputs, record: bool) -> tuple[Outputs, Any]:
+    """The types of the outputs and the tape. Bad shapes are refused here, while JAX traces."""
+    stand_ins = jax.tree.map(stand_in, inputs)
+    x, native_weights, options = _native(settings, stand_ins)
+    shapes = _cpu.check_forward(x, native_weights, stand_ins.state, options, record)
+    weights = settings.packed or Weights._unchecked(*native_weights)
+    steps, batch = (inputs.ids if settings.tokens else inputs.x).shape[:2]
+    if settings.batch_first:
+        steps, batch = batch, steps
+
+    def result(shape: tuple[int, ...] | None, dtype: str = weights.dtype) -> Any:
+        return None if shape is None else jax.ShapeDtypeStruct(shape, dtype)
+
+    h, c = weights._state(batch, result)
+    cells = result((steps, *c.shape) if settings.return_cells else None)
+    return Outputs(result(shapes.get("out")), h, c, cells), result(shapes.get("tape"))
+
+
+def _native(settings: Settings, inputs: Inputs) -> tuple[Any, Any, Options]:
+    """The x, weights and options of both native calls."""
+    x, dropout = inputs.x, settings.dropout
+    if settings.tokens:
+        x = settings.tokens.tokens(inputs.ids, inputs.table, inputs.token_seed)
+    if dropout:
+        seed, step_offset = integer(inputs.seed), integer(inputs.step_offset)
+        dropout = dropout._replace(seed=seed, step_offset=step_offset)
+    options = Options(
+        None, inputs.lengths, inputs.mask, inputs.reset, inputs.static, settings.batch_first,
+        settings.reverse, settings.output, dropout, None, settings.clip, settings.coupled,
+    )  # fmt: skip
+    if settings.packed:
+        return x, settings.packed._native, options
+    return x, (_cells(settings, inputs.weights), settings.directions), options
+
+
+def _cells(settings: Settings, cells: tuple[CellWeights, ...]) -> Any:
+    if not settings.transposed:
+        return cells
+    return [CellWeights(cell.weight_ih.T, cell.weight_hh.T, *cell[2:]) for cell in cells]
+
+
+def _run(settings: Settings, inputs: Inputs, record: bool) -> tuple[Outputs, Array]:
+    def kernel(results: tuple[Outputs, Array], inputs: Inputs) -> None:
+        (y, h, c, cells), tape = results
+        x, weights, options = _native(settings, inputs)
+        _cpu.forward(x, weights, inputs.state, (h, c), options, y, cells, tape, None)
+
+    results: tuple[Outputs, Array] = host_call(kernel, _results(settings, inputs, record), inputs)
+    return results
+
+
+def _forward(settings: Settings, primals: Any) -> tuple[Outputs, Any]:
+    def wanted(field: Any) -> bool:
+        return any(primal.perturbed for primal in jax.tree.leaves(field))
+
+    inputs = custom_vjp_primal_tree_values(primals)
+    outputs, tape = _run(settings, inputs, record=True)
+    # Only a residual's structure stays static, so it is what says which gradients to compute.
+    names = ("x", "table", "weights", "state", "static")
+    differentiated = {name: None for name in names if wanted(getattr(primals, name))}
+    return outputs, (inputs, tape, differentiated)
+
+
+def _backward(settings: Settings, residuals: Any, cotangents: Outputs) -> tuple[Inputs]:
+    def kernel(gradients: Inputs, arguments: Any) -> None:
+        inputs, tape, upstream = arguments
+        x, weights, options = _native(settings, inputs)
+        dtable = None if gradients.table is None else SparseGradient(x, NUMPY)
+        buffers = GradientBuffers(
+            dtable.buffers if dtable else gradients.x,
+            _cells(settings, gradients.weights) if gradients.weights else None,
+            gradients.state,
+            gradients.static,
+        )
+        _cpu.backward(x, weights, options, tape, upstream, buffers, None)
+        if dtable:
+            write_dense(gradients.table, dtable)
+
+    inputs, tape, differentiated = residuals
+    wanted = {name: like(getattr(inputs, name)) for name in differentiated}
+    upstream = Upstream(*(None if type(each) is SymbolicZero else each for each in cotangents))
+    arguments = inputs._replace(state=None), tape, upstream
+    return (host_call(kernel, Inputs(**wanted), arguments),)
+
+
+lstm.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
-from fused_lstm.reference.masks import Purpose, dropped
 
 import fused_lstm as fl
 from bench.harness import Compare, Contender, Shape, Table, passes, peers, shapes
 from bench.harness.passes import MODES, Mode
+from fused_lstm.reference.masks import Purpose, dropped
 from wordlm import corpus
 
 pytestmark = pytest.mark.parametrize("mode", MODES)

@@ -28,7 +28,7 @@ class Recipe:
 
 
 RECIPES = {
-    "quick": Recipe(200, 20, 0.1, epochs=16, full_rate_epochs=10, decay=0.5, word_dropout=0.1),
+    "quick": Recipe(200, 20, 0.1, epochs=14, full_rate_epochs=6, decay=0.6, word_dropout=0.2),
     "small": Recipe(200, 20, 0.1, epochs=13, full_rate_epochs=4, decay=0.5),
     "medium": Recipe(650, 35, 0.05, epochs=39, full_rate_epochs=6, decay=0.8, dropout=0.5),
     "large": Recipe(

@@ -93,6 +93,7 @@ class Cpu(Device):
             "unit_slices": int(rng.integers(1, threads + 1)),
             "chunk_tokens": int(rng.choice([1, 2, 3, 5, 8, 13, 32, 1000])),
             "pack": int(rng.integers(2)),
+            "wavefront": int(rng.random() < 0.4),
         }
 
     @contextlib.contextmanager

@@ -5,9 +5,16 @@
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace fl::cpu {
 
 extern const Target baseline, avx2, avx512, neon;
+extern const ProductKernel<float> avx2_int8, avx512_int8, avx512_bfloat16, neon_int8, neon_bfloat16;
 
 namespace {
 
@@ -16,20 +23,40 @@ struct Choice {
   Target target;
 };
 
+// Adds a choice that is the last one with a better product for `format`.
+[[maybe_unused]] void extend(std::vector<Choice>& found, const char* name, Format format,
+                             const ProductKernel<float>& product) {
+  found.push_back({name, found.back().target});
+  found.back().target.f32.products[static_cast<int>(format)] = product;
+}
+
 std::vector<Choice> detect() {
 #if defined(__x86_64__)
   __builtin_cpu_init();
   std::vector<Choice> found = {{"baseline", baseline}};
-  // Every CPU with these two has F16C, which not every compiler can ask about.
+  // Every CPU with these two has F16C. Not every compiler can ask about that, or about AVX-VNNI.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
   found.push_back({"avx2", avx2});
+  if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 4 & 1))
+    extend(found, "avx2_vnni", Format::kInt8, avx2_int8);
   if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
       !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
     return found;
   found.push_back({"avx512", avx512});
+  if (__builtin_cpu_supports("avx512vnni"))
+    extend(found, "avx512_vnni", Format::kInt8, avx512_int8);
+  if (__builtin_cpu_supports("avx512bf16"))
+    extend(found, "avx512_bf16", Format::kBFloat16, avx512_bfloat16);
   return found;
 #elif defined(__aarch64__)
-  return {{"neon", neon}};
+  std::vector<Choice> found = {{"neon", neon}};
+#ifdef __linux__
+  constexpr unsigned long kDotProduct = 1 << 20, kBFloat16 = 1 << 14;  // Newer than some headers.
+  if (getauxval(AT_HWCAP) & kDotProduct) extend(found, "neon_dot", Format::kInt8, neon_int8);
+  if (getauxval(AT_HWCAP2) & kBFloat16)
+    extend(found, "neon_bf16", Format::kBFloat16, neon_bfloat16);
+#endif
+  return found;
 #else
   return {{"baseline", baseline}};
 #endif

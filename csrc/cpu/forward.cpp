@@ -20,12 +20,18 @@ class ForwardPass {
         c_(arena_.take<T>(sizes_.cells() * call.batch, padded(sizes_.hidden))) {
     if (!call.tape) {
       h_ = arena_.take<T>(2 * sizes_.cells() * call.batch, padded(sizes_.output()));
-      for (int64_t n = 0; n < std::min<int64_t>(sizes_.layers - 1, 2); ++n)
-        between_[n] = arena_.take<T>(plan_.window_steps * call.batch, padded(sizes_.width()));
+      // Layers alternate between two buffers. In a wavefront each alternates between two of its
+      // own.
+      const int64_t buffers =
+          plan_.layer_crews ? 2 * (sizes_.layers - 1) : std::min<int64_t>(sizes_.layers - 1, 2);
+      between_ = arena_.take<T>(checked_product(buffers, plan_.window_steps * call.batch),
+                                padded(sizes_.width()));
     }
     if (sizes_.projection)
       unprojected_ = arena_.take<T>(plan_.team().crews * plan_.block_rows, padded(sizes_.hidden));
-    slices_ = arena_.make<ForwardSlice<T>>(plan_.team().size(), [&](int64_t index) {
+    if (plan_.layer_crews) wave_ = arena_.take<ForwardCell<T>>(sizes_.layers);
+    const int64_t slices = plan_.layer_crews ? sizes_.layers : plan_.team().size();
+    slices_ = arena_.make<ForwardSlice<T>>(slices, [&](int64_t index) {
       return ForwardSlice<T>(arena_, kernels_, call, packed, plan_,
                              static_cast<int>(index) % plan_.unit_slices);
     });
@@ -37,7 +43,9 @@ class ForwardPass {
     if (call_.output == Output::kLast)
       for (int64_t row = 0; row < call_.batch; ++row) row_of<T>(call_.y, row).zero(sizes_.width());
     if (call_.steps > 0)
-      run_team(plan_.team(), arena_, poll, [this](Worker& worker) { walk(worker); });
+      run_team(plan_.team(), arena_, poll, [this](Worker& worker) {
+        plan_.layer_crews ? walk_wavefront(worker) : walk(worker);
+      });
     if (call_.final) store_state();
   }
 
@@ -89,6 +97,43 @@ class ForwardPass {
     });
   }
 
+  // A small layer's step is one chain of dependent operations. Layers that run a chunk apart are
+  // independent, so they can go to different threads, and overlap within one.
+  void walk_wavefront(Worker& worker) {
+    const int64_t length = plan_.window_steps, windows = ceil_div(call_.steps, length);
+    const int64_t operations =
+        length * call_.batch * kGates * sizes_.hidden * (sizes_.input + sizes_.output());
+    for (int64_t diagonal = 0; diagonal < windows + sizes_.layers - 1 && !worker.cancelled();
+         ++diagonal)
+      worker.each_crew([&](int crew) {
+        const Range own = share(sizes_.layers, crew, plan_.layer_crews);
+        const Range layers{std::max(own.begin, diagonal - windows + 1),
+                           std::min(own.end, diagonal + 1)};
+        worker.phase(operations * own.size(), [&](int) { advance_wave(crew, layers, diagonal); });
+      });
+  }
+
+  void advance_wave(int crew, Range layers, int64_t diagonal) {
+    const int64_t length = plan_.window_steps;
+    for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+      const int64_t begin = (diagonal - layer) * length;
+      const Range window{begin, std::min(begin + length, call_.steps)};
+      const auto& cell = *new (wave_ + layer) ForwardCell<T>(describe(layer, 0, window, crew));
+      if (begin == 0) {
+        slices_[layer].begin_cell(cell);
+        slices_[layer].begin_block(cell, {0, call_.batch});
+      }
+      slices_[layer].begin_chunk(cell, window);
+    }
+    for (int64_t offset = 0; offset < length; ++offset)
+      for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
+        const int64_t position = (diagonal - layer) * length + offset;
+        if (position >= call_.steps) continue;
+        slices_[layer].step(wave_[layer], position);
+        if (sizes_.projection) slices_[layer].project(wave_[layer], position);
+      }
+  }
+
   ForwardCell<T> describe(int64_t layer, int64_t direction, Range window, int crew) const {
     const int64_t index = sizes_.cell(layer, direction), pitch = padded(sizes_.hidden);
     const bool last = layer == sizes_.layers - 1;
@@ -108,7 +153,9 @@ class ForwardPass {
 
   Sequence<T> output_of(int64_t layer, Range window) const {
     if (call_.tape) return tape_.output(layer);
-    Sequence<T> output(between_[layer % 2], call_.batch, padded(sizes_.width()));
+    const int64_t length = plan_.window_steps, pitch = padded(sizes_.width());
+    const int64_t buffer = plan_.layer_crews ? 2 * layer + window.begin / length % 2 : layer % 2;
+    Sequence<T> output(between_ + buffer * length * call_.batch * pitch, call_.batch, pitch);
     output.first_step = call_.reverse ? call_.steps - window.end : window.begin;
     return output;
   }
@@ -161,7 +208,8 @@ class ForwardPass {
   const int64_t* edges_;
   T* c_;
   T* h_ = nullptr;
-  T* between_[2] = {};  // The outputs of even and odd layers, for one window.
+  T* between_ = nullptr;            // The outputs of lower layers, for one window.
+  ForwardCell<T>* wave_ = nullptr;  // By layer.
   T* unprojected_ = nullptr;
   ForwardSlice<T>* slices_;
 };

@@ -10,7 +10,7 @@ namespace fl::cpu {
 
 // A cell, and where its results go.
 template <class T>
-struct ForwardCell : CellWalk<T> {
+struct alignas(kCacheLine) ForwardCell : CellWalk<T> {
   // Slices read all of one position's h while they write their units of the next.
   T* h_at(int64_t position, int64_t row) const { return h(position & position_mask, row).data; }
 
@@ -140,7 +140,9 @@ class alignas(kCacheLine) ForwardSlice {
   }
 
  private:
-  bool in_place(const View& w) const { return !pack_ && w.inner_stride() == 1 && w.data; }
+  bool in_place(const View& w) const {
+    return !pack_ && (w.strides[0] == 1 || w.strides[1] == 1) && w.data;
+  }
   int64_t room(const View& w, int64_t columns) const {
     return !w || in_place(w) ? 0 : Packer(kernels_).size(w.shape[1], columns);
   }
@@ -158,8 +160,8 @@ class alignas(kCacheLine) ForwardSlice {
     const auto operand = [&](const View& array, Range rows, bool gates) -> Operand<T> {
       if (!array) return {};
       if (in_place(array))
-        return {.rows = {array.at<T>(rows.begin), array.strides[0], gates ? sizes_.hidden : 0,
-                         rows.size()}};
+        return {.rows = {array.at<T>(rows.begin), array.strides[0], array.strides[1],
+                         gates ? sizes_.hidden : 0, rows.size()}};
       T* to = std::exchange(next, next + room(array, gates ? columns_ : rows.size()));
       return gates ? packer.gates_transposed(to, array, rows) : packer.transposed(to, array, rows);
     };

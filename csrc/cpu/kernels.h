@@ -33,13 +33,19 @@ struct Panels {
   const float* scales;  // kInt8 only.
 };
 
-// B read in place from a row-major weight matrix, one row per column of B.
+// B read in place from a weight matrix, one row per column of B. One of its strides is 1.
 template <class T>
 struct WeightRows {
   const T* data;
-  int64_t stride;       // Elements from one row to the next.
-  int64_t gate_stride;  // Rows from one gate to the next; 0 if the columns are not gates.
-  int64_t count;        // Rows per gate.
+  int64_t stride, k_stride;  // Elements from one row to the next, and along a row.
+  int64_t gate_stride;       // Rows from one gate to the next; 0 if the columns are not gates.
+  int64_t count;             // Rows per gate.
+};
+
+// Memory that the caller is about to use. A product fetches it in place of its own next panel.
+struct Upcoming {
+  const void* data = nullptr;
+  int64_t bytes = 0;
 };
 
 // c[r][0, columns) = init[r][0, columns) + sum over k of a[r][k * a_step] * B[first_k + k]
@@ -55,6 +61,7 @@ struct Product {
   int64_t first_k = 0;
   bool descending = false;  // Visit the panels last to first.
   void* scratch = nullptr;  // product_scratch(rows) bytes, for formats that convert A.
+  Upcoming upcoming = {};
 };
 
 FL_INLINE constexpr int64_t product_scratch(int64_t rows) { return rows * (2 * kDepthBlock + 192); }

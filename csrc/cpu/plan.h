@@ -9,8 +9,12 @@ namespace fl::cpu {
 
 // A crew takes one direction, or both in turn, for one slice of the batch, and its threads each
 // take a slice of the hidden units. It walks its rows in blocks and each block's steps in chunks.
+//
+// In a wavefront, crews take layers instead, each one chunk behind the layer below.
 struct Plan {
-  TeamShape team() const { return {direction_crews * batch_slices, unit_slices}; }
+  TeamShape team() const {
+    return {layer_crews ? layer_crews : direction_crews * batch_slices, unit_slices};
+  }
   int batch_slice(int crew) const { return direction_crews == 2 ? crew / 2 : crew; }
   Range directions(int crew, int64_t count) const {
     return direction_crews == 2 ? Range{crew % 2, crew % 2 + 1} : Range{0, count};
@@ -18,6 +22,7 @@ struct Plan {
   int64_t chunk_tokens() const { return chunk_steps * block_rows; }
 
   int direction_crews = 1, batch_slices = 1, unit_slices = 1;
+  int layer_crews = 0;  // Not 0 for a wavefront.
   int64_t block_rows = 1;
   int64_t chunk_steps = 1;   // Their inputs are projected in one product.
   int64_t window_steps = 1;  // Go through all layers before the next, which bounds the memory.

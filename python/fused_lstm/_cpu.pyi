@@ -89,5 +89,9 @@ def max_threads() -> int: ...
 
 # Overrides the work plan, so that tests reach every path at small sizes. No arguments restores it.
 def force_plan(
-    threads: int = 0, unit_slices: int = 0, chunk_tokens: int = 0, pack: int = -1
+    threads: int = 0,
+    unit_slices: int = 0,
+    chunk_tokens: int = 0,
+    pack: int = -1,
+    wavefront: int = -1,
 ) -> None: ...

@@ -21,9 +21,12 @@ constexpr int most_rows(int vectors) {
   return rows;
 }
 
-// Two pipes with a latency of four cycles need eight independent sums, so the shortest tiles span
-// two panels.
-constexpr int kWideVectors = 2 * kPanelVectors;
+// Two pipes with a latency of four to six cycles need a dozen independent sums, so the shortest
+// tiles may span two panels.
+constexpr int kWideVectors = 2 * kPanelVectors, kMostWideRows = 2;
+
+// A tile this short waits for its weights, not for arithmetic, and prefetches its own stream.
+constexpr int kMostStreamingRows = 2, kStreamAhead = 1024;
 
 template <class F>
 struct Tile {
@@ -34,6 +37,7 @@ struct Tile {
   int64_t groups;  // Of k.
   int64_t panel_stride;
   const float* scales;
+  bool streams;  // Whether the weights come from beyond L2.
 
   const char* b;
   int64_t column, last_lanes;  // The first column, and how much of the last vector exists.
@@ -53,9 +57,10 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
 
   const char *b = tile.b, *ahead = tile.ahead;
   const int64_t panel_stride = tile.panel_stride, a_step = tile.a.step, step = tile.ahead_step;
-  const auto weights = [&](int v) FL_LAMBDA {
-    return F::weights(b + v / kPanelVectors * panel_stride + v % kPanelVectors * F::kBytes);
+  const auto address = [&](int v) FL_LAMBDA {
+    return b + v / kPanelVectors * panel_stride + v % kPanelVectors * F::kBytes;
   };
+  const auto weights = [&](int v) FL_LAMBDA { return F::weights(address(v)); };
   const char* const end = b + tile.groups * kPanelVectors * F::kBytes;
   for (int64_t k = 0; b != end; k += a_step, b += kPanelVectors * F::kBytes) {
     if constexpr (R < V) {
@@ -76,7 +81,12 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
                       FL_LAMBDA { sums[r][v] = F::multiply_add(sums[r][v], passing, held[v]); });
       });
     }
-    if constexpr (V <= kPanelVectors && R > 1) {
+    if constexpr (R <= kMostStreamingRows) {
+      if (tile.streams)
+        unroll<ceil_div(V * F::kBytes, 64)>([&](int line) FL_LAMBDA {
+          __builtin_prefetch(address(line * 64 / F::kBytes) + kStreamAhead);
+        });
+    } else {
       __builtin_prefetch(ahead, 0, 2);
       ahead += step;
     }
@@ -99,7 +109,7 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
 template <class F>
 struct TileTable {
   static constexpr int kRows = most_rows<F>(kPanelVectors);
-  static constexpr int kWideRows = most_rows<F>(kWideVectors);
+  static constexpr int kWideRows = smaller(most_rows<F>(kWideVectors), kMostWideRows);
   using Function = void (*)(const Tile<F>&, int64_t);
 
   template <int... kNarrow, int... kWide>
@@ -116,19 +126,30 @@ constexpr TileTable<F> kTiles{
     std::make_integer_sequence<int, TileTable<F>::kRows * kPanelVectors>{},
     std::make_integer_sequence<int, TileTable<F>::kWideRows>{}};
 
+constexpr int64_t kSureToFitL1 = 32 << 10, kSureToFitL2 = 512 << 10;
+
 // Each panel is fetched once and meets every row from L2, while the next one is prefetched.
 template <class F>
 void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   using Table = TileTable<F>;
   constexpr int kVector = kLanes<typename F::Scalar>, kGroupBytes = kPanelVectors * F::kBytes;
   if (p.rows == 0) return;
-  const bool wide = p.rows <= Table::kWideRows;
+
   const int64_t tiles = ceil_div(p.rows, Table::kRows);
   const int64_t least_rows = tiles == 1 ? p.rows : p.rows / tiles;
   const int64_t taller_tiles = p.rows - least_rows * tiles;
   const int64_t panel_count = ceil_div(p.columns, kPanelVectors * kVector);
   const int64_t whole_panels = p.columns / (kPanelVectors * kVector);
-  const int64_t ahead_step = tiles * 64 <= kGroupBytes ? 64 : ceil_div(kGroupBytes, tiles);
+  // Plain weights arrive from L2 no faster than one panel's four sums take them, and arrive best as
+  // a single stream.
+  const int64_t bytes = panel_count * panels.stride;
+  const bool wide =
+      p.rows <= Table::kWideRows && (F::kGroup > 1 || F::kBytes < 64 || bytes <= kSureToFitL1);
+  const bool fetches_upcoming = p.upcoming.data && bytes <= kSureToFitL2;
+  const int64_t ahead_step =
+      fetches_upcoming ? smaller(64, ceil_div(p.upcoming.bytes, tiles * bytes / kGroupBytes + 1))
+                       : smaller(64, ceil_div(kGroupBytes, tiles));
+  const char* ahead = static_cast<const char*>(p.upcoming.data);
 
   int64_t k = 0;
   do {
@@ -139,6 +160,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
                  .groups = depth ? ceil_div(first + depth, F::kGroup) - first / F::kGroup : 0,
                  .panel_stride = panels.stride,
                  .scales = panels.scales,
+                 .streams = bytes > kSureToFitL2,
                  .ahead_step = ahead_step};
     const char* const b = panels.data + first / F::kGroup * kGroupBytes;
 
@@ -158,13 +180,13 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
       const int64_t columns = smaller(p.columns - tile.column, kPanelVectors * kVector);
       const int64_t vectors = ceil_div(columns, kVector);
       tile.last_lanes = columns - (vectors - 1) * kVector;
-      tile.ahead = done == panel_count ? tile.b
-                   : p.descending      ? tile.b - panels.stride
-                                       : tile.b + panels.stride;
+      if (!fetches_upcoming)
+        ahead = tile.b + (done == panel_count ? 0 : p.descending ? -panels.stride : panels.stride);
       for (int64_t index = 0, row = 0; index < tiles; ++index) {
         const int64_t rows = least_rows + (index < taller_tiles);
+        tile.ahead = ahead;
         kTiles<F>.narrow[(rows - 1) * kPanelVectors + vectors - 1](tile, row);
-        tile.ahead += tile.groups * ahead_step;
+        ahead += tile.groups * ahead_step;
         row += rows;
       }
     }

@@ -1,0 +1,111 @@
+// Formats for dot-product instructions, which multiply several k per lane and need A narrowed too.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/dot.h"
+
+namespace fl::cpu {
+namespace {
+
+// One block of k of every row, narrowed into the scratch. Each row follows a line of its own
+// for what F::narrow notes about it, and is padded with zeros to whole groups at both ends.
+template <class F>
+struct NarrowRows {
+  static constexpr int64_t kLine = 64, kItem = 4 / F::kGroup;
+  static constexpr int64_t step = 4;
+
+  NarrowRows(const Product<float>& product, int64_t k, int64_t depth)
+      : data(static_cast<char*>(product.scratch) + kLine),
+        pitch(round_up(depth * kItem, kLine) + 2 * kLine) {
+    const int64_t lead = (product.first_k + k) % F::kGroup * kItem;
+    for (int64_t row = 0; row < product.rows; ++row) {
+      char* to = data + row * pitch;
+      __builtin_memset(to, 0, step);
+      __builtin_memset(to + lead + depth * kItem, 0, step);
+      F::narrow(product.a[row] + k, depth, to + lead, to - kLine);
+    }
+  }
+  FL_INLINE const char* operator[](int64_t row) const { return data + row * pitch; }
+
+  char* data;
+  int64_t pitch;
+};
+
+#ifdef FL_HAS_BFLOAT16_DOT
+struct DotBFloat16 {
+  using Scalar = float;
+  using Sum = Floats;
+  using Rows = NarrowRows<DotBFloat16>;
+  static constexpr int kGroup = 2, kBytes = kVectorBytes, kSpare = 0;
+
+  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char*) {
+    for (int64_t k = 0; k < count; k += kLanes<float>)
+      store_bfloat16(to + 2 * k, load_up_to(from + k, count - k));
+  }
+  static FL_INLINE Ints weights(const char* from) { return load_as<Ints>(from); }
+  static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
+  static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_bfloat16(sum, a, b); }
+  static FL_INLINE Floats finish(Sum sum, const char*, const float*) { return sum; }
+};
+#endif
+
+#ifdef FL_HAS_INT8_DOT
+// Combines all lanes, leaving the result in each.
+template <int kDistance = kLanes<float> / 2, class Combine>
+FL_INLINE Ints across_lanes(Ints v, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return v;
+  } else {
+    const Ints swapped = [&]<int... kLane>(std::integer_sequence<int, kLane...>) FL_LAMBDA {
+      return shuffle<(kLane ^ kDistance)...>(v, v);
+    }(std::make_integer_sequence<int, kLanes<float>>{});
+    return across_lanes<kDistance / 2>(combine(v, swapped), combine);
+  }
+}
+
+// Each row of A is scaled to +-127 on its own, so that sequences stay independent. The sums are
+// exact: a block of k keeps them below 2^31.
+struct DotInt8 {
+  using Scalar = float;
+  using Sum = Ints;
+  using Rows = NarrowRows<DotInt8>;
+  static constexpr int kGroup = 4, kBytes = kVectorBytes, kSpare = 0;
+
+  struct Note {
+    float scale;
+    int32_t excess;  // What the weights' offset adds to each sum.
+  };
+
+  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char* note_at) {
+    // As integers, magnitudes keep their order and a NaN is the largest, so it reaches the scale.
+    const auto larger = [](Ints a, Ints b) FL_LAMBDA { return a > b ? a : b; };
+    Ints largest{};
+    for (int64_t k = 0; k < count; k += kLanes<float>)
+      largest = larger(largest, Ints(load_up_to(from + k, count - k)) & 0x7fffffff);
+    const Floats bound =
+        at_least(at_most(Floats(across_lanes(largest, larger)), splat(0x1p100f)), splat(0x1p-100f));
+
+    const Floats to_levels = 127.0f / bound, rounder = splat(0x1.8p23f);
+    Ints total{};
+    for (int64_t k = 0; k < count; k += kLanes<float>) {
+      const Floats x = at_least(at_most(load_up_to(from + k, count - k), bound), -bound);
+      const Ints levels = Ints(x * to_levels + rounder) - Ints(rounder);
+      store_int8(to + k, levels);
+      total += Ints(Vector<uint32_t>(levels) << 24) >> 24;
+    }
+    total = across_lanes(total, [](Ints a, Ints b) FL_LAMBDA { return a + b; });
+    const Note note{bound[0] * (1.0f / 127), kDotWeightOffset * total[0]};
+    __builtin_memcpy(note_at, &note, sizeof note);
+  }
+  static FL_INLINE Ints weights(const char* from) { return load_int8_weights(from); }
+  static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
+  static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_int8(sum, a, b); }
+  static FL_INLINE Floats finish(Sum sum, const char* row, const float* scales) {
+    const auto note = load_as<Note>(row - Rows::kLine);
+    return __builtin_convertvector(sum - note.excess, Floats) * (load(scales) * note.scale);
+  }
+};
+#endif
+
+}  // namespace
+}  // namespace fl::cpu

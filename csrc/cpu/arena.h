@@ -10,6 +10,10 @@ namespace fl::cpu {
 
 inline constexpr int64_t kCacheLine = 64;
 
+// Bytes between what different threads write at every step. Sharing no cache line is not enough,
+// since each core's prefetcher reaches into the lines beyond its own.
+inline constexpr int64_t kApart = 1024;
+
 // Memory aligned to a cache line, and on huge pages if it is large.
 class Block {
  public:
@@ -46,11 +50,16 @@ class Arena {
     return reinterpret_cast<T*>(take_bytes(checked_product(count, sizeof(T))));
   }
 
+  void keep_apart() { take_bytes(kApart); }
+
   // `count` objects, each made by `make(index)`. They are never destroyed.
   template <class T, class Make>
   T* make(int64_t count, Make make) {
     static_assert(std::is_trivially_destructible_v<T>);
-    T* objects = take<T>(count);
+    constexpr int64_t kAlign = alignof(T);
+    const auto address =
+        reinterpret_cast<intptr_t>(take_bytes(checked_product(count, sizeof(T)) + kAlign));
+    T* objects = reinterpret_cast<T*>(round_up(address, kAlign));
     for (int64_t index = 0; index < count; ++index) new (objects + index) T(make(index));
     return objects;
   }

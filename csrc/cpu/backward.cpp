@@ -24,6 +24,7 @@ class BackwardPass {
     shared_ =
         arena_.make<CrewBuffers<T>>(plan_.team().crews, [&](int64_t) { return crew_buffers(); });
     slices_ = arena_.make<BackwardSlice<T>>(plan_.team().size(), [&](int64_t index) {
+      arena_.keep_apart();
       return BackwardSlice<T>(arena_, kernels_, call, plan_,
                               static_cast<int>(index) % plan_.unit_slices);
     });

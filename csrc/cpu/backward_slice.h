@@ -45,7 +45,7 @@ struct BackwardCell : CellWalk<T> {
 };
 
 template <class T>
-class alignas(kCacheLine) BackwardSlice {
+class alignas(kApart) BackwardSlice {
  public:
   BackwardSlice(Arena& arena, const Kernels<T>& kernels, const Backward& call, const Plan& plan,
                 int slice)

@@ -2,6 +2,7 @@
 #include "core/indices.h"
 #include "cpu/backend.h"
 #include "cpu/forward_slice.h"
+#include "cpu/forward_state.h"
 
 namespace fl::cpu {
 namespace {
@@ -15,23 +16,13 @@ class ForwardPass {
         timeline_(call.timeline()),
         kernels_(packed ? *packed->cells<T>().kernels : kernels<T>()),
         plan_(plan(call, job(packed))),
-        tape_(call.tape ? Tape<T>::begin(call, call.tape) : Tape<T>(call, call.tape)),
         edges_(batch_edges(plan_, timeline_, arena_)),
-        c_(arena_.take<T>(sizes_.cells() * call.batch, padded(sizes_.hidden))) {
-    if (!call.tape) {
-      h_ = arena_.take<T>(2 * sizes_.cells() * call.batch, padded(sizes_.output()));
-      // Layers alternate between two buffers. In a wavefront each alternates between two of its
-      // own.
-      const int64_t buffers =
-          plan_.layer_crews ? 2 * (sizes_.layers - 1) : std::min<int64_t>(sizes_.layers - 1, 2);
-      between_ = arena_.take<T>(checked_product(buffers, plan_.window_steps * call.batch),
-                                padded(sizes_.width()));
-    }
+        state_(arena_, call, timeline_, plan_, edges_, kernels_.lanes) {
     if (sizes_.projection)
       unprojected_ = arena_.take<T>(plan_.team().crews * plan_.block_rows, padded(sizes_.hidden));
-    if (plan_.layer_crews) wave_ = arena_.take<ForwardCell<T>>(sizes_.layers);
     const int64_t slices = plan_.layer_crews ? sizes_.layers : plan_.team().size();
     slices_ = arena_.make<ForwardSlice<T>>(slices, [&](int64_t index) {
+      if (slices > 1) arena_.keep_apart();
       return ForwardSlice<T>(arena_, kernels_, call, packed, plan_,
                              static_cast<int>(index) % plan_.unit_slices);
     });
@@ -39,14 +30,14 @@ class ForwardPass {
 
   // The caller's state is read first and written last, so an interrupted call leaves it whole.
   void run(Poll poll) {
-    load_state();
+    state_.load();
     if (call_.output == Output::kLast)
       for (int64_t row = 0; row < call_.batch; ++row) row_of<T>(call_.y, row).zero(sizes_.width());
     if (call_.steps > 0)
       run_team(plan_.team(), arena_, poll, [this](Worker& worker) {
         plan_.layer_crews ? walk_wavefront(worker) : walk(worker);
       });
-    if (call_.final) store_state();
+    if (call_.final) state_.store();
   }
 
  private:
@@ -66,16 +57,33 @@ class ForwardPass {
         worker.each_crew([&](int crew) {
           const Range directions = plan_.directions(crew, sizes_.directions);
           for (int64_t direction = directions.begin; direction < directions.end; ++direction)
-            walk_cell(worker, crew, describe(layer, direction, window, crew), window);
+            walk_cell(worker, crew, layer, direction, window);
         });
       return !worker.cancelled();
     });
   }
 
-  void walk_cell(Worker& worker, int crew, const ForwardCell<T>& cell, Range window) {
-    ForwardSlice<T>* slices = slices_ + crew * plan_.unit_slices;
-    const Range batch{edges_[plan_.batch_slice(crew)], edges_[plan_.batch_slice(crew) + 1]};
+  // Each crew takes a run of layers, and each crew is one window behind the crew below.
+  void walk_wavefront(Worker& worker) {
+    const int64_t length = plan_.window_steps, windows = ceil_div(call_.steps, length);
+    for (int64_t diagonal = 0; diagonal < windows + plan_.layer_crews - 1; ++diagonal) {
+      worker.each_crew([&](int crew) {
+        const int64_t begin = (diagonal - crew) * length;
+        if (begin < 0 || begin >= call_.steps) return;
+        const Range layers = share(sizes_.layers, crew, plan_.layer_crews);
+        for (int64_t layer = layers.begin; layer < layers.end; ++layer)
+          walk_cell(worker, crew, layer, 0, {begin, std::min(begin + length, call_.steps)});
+      });
+      if (worker.cancelled()) return;
+    }
+  }
+
+  void walk_cell(Worker& worker, int crew, int64_t layer, int64_t direction, Range window) {
+    const int batch_slice = plan_.batch_slice(crew);
+    const Range batch{edges_[batch_slice], edges_[batch_slice + 1]};
     if (batch.size() == 0) return;
+    const ForwardCell<T> cell = describe(layer, direction, window, crew);
+    ForwardSlice<T>* slices = slices_ + (plan_.layer_crews ? layer : crew * plan_.unit_slices);
     const int64_t operations = kGates * sizes_.hidden * (cell.features + sizes_.output());
     for_each_piece(batch, plan_.block_rows, [&](Range rows) {
       for_each_piece(window, plan_.chunk_steps, [&](Range chunk) {
@@ -83,8 +91,8 @@ class ForwardPass {
           // Preparations touch only the slice's own data, so they need no phase of their own.
           worker.phase(operations * rows.size(), [&](int index) {
             ForwardSlice<T>& slice = slices[index];
-            if (position == window.begin && rows.begin == batch.begin) slice.begin_cell(cell);
-            if (position == window.begin) slice.begin_block(cell, rows);
+            if (position == window.begin)
+              slice.begin_block(cell, rows, state_.c(cell.index, batch_slice, index));
             if (position == chunk.begin) slice.begin_chunk(cell, chunk);
             slice.step(cell, position);
           });
@@ -97,105 +105,21 @@ class ForwardPass {
     });
   }
 
-  // A small layer's step is one chain of dependent operations. Layers that run a chunk apart are
-  // independent, so they can go to different threads, and overlap within one.
-  void walk_wavefront(Worker& worker) {
-    const int64_t length = plan_.window_steps, windows = ceil_div(call_.steps, length);
-    const int64_t operations =
-        length * call_.batch * kGates * sizes_.hidden * (sizes_.input + sizes_.output());
-    for (int64_t diagonal = 0; diagonal < windows + sizes_.layers - 1 && !worker.cancelled();
-         ++diagonal)
-      worker.each_crew([&](int crew) {
-        const Range own = share(sizes_.layers, crew, plan_.layer_crews);
-        const Range layers{std::max(own.begin, diagonal - windows + 1),
-                           std::min(own.end, diagonal + 1)};
-        worker.phase(operations * own.size(), [&](int) { advance_wave(crew, layers, diagonal); });
-      });
-  }
-
-  void advance_wave(int crew, Range layers, int64_t diagonal) {
-    const int64_t length = plan_.window_steps;
-    for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
-      const int64_t begin = (diagonal - layer) * length;
-      const Range window{begin, std::min(begin + length, call_.steps)};
-      const auto& cell = *new (wave_ + layer) ForwardCell<T>(describe(layer, 0, window, crew));
-      if (begin == 0) {
-        slices_[layer].begin_cell(cell);
-        slices_[layer].begin_block(cell, {0, call_.batch});
-      }
-      slices_[layer].begin_chunk(cell, window);
-    }
-    for (int64_t offset = 0; offset < length; ++offset)
-      for (int64_t layer = layers.begin; layer < layers.end; ++layer) {
-        const int64_t position = (diagonal - layer) * length + offset;
-        if (position >= call_.steps) continue;
-        slices_[layer].step(wave_[layer], position);
-        if (sizes_.projection) slices_[layer].project(wave_[layer], position);
-      }
-  }
-
   ForwardCell<T> describe(int64_t layer, int64_t direction, Range window, int crew) const {
     const int64_t index = sizes_.cell(layer, direction), pitch = padded(sizes_.hidden);
+    const int batch_slice = plan_.batch_slice(crew);
     const bool last = layer == sizes_.layers - 1;
-    Sequence<T> y = last ? Sequence<T>(call_.y) : output_of(layer, window);
+    const Sequence<T> x =
+        layer ? state_.output(layer - 1, window, batch_slice) : Sequence<T>(call_.x);
+    Sequence<T> y = last ? Sequence<T>(call_.y) : state_.output(layer, window, batch_slice);
     if (y) y.data += direction * sizes_.output() * y.stride;
-    return {{kernels_, call_, timeline_, layer, direction,
-             layer ? output_of(layer - 1, window) : Sequence<T>(call_.x)},
-            h(index),
-            position_mask(),
-            c(index),
-            call_.tape ? tape_.gates(index) : Sequence<T>(),
+    return {{kernels_, call_, timeline_, layer, direction, x},
+            state_.h(index, batch_slice),
+            state_.position_mask(),
+            state_.gates(index),
             y,
             last && call_.output == Output::kAll,
-            call_.cells,
             {unprojected_ ? unprojected_ + crew * plan_.block_rows * pitch : nullptr, 0, pitch}};
-  }
-
-  Sequence<T> output_of(int64_t layer, Range window) const {
-    if (call_.tape) return tape_.output(layer);
-    const int64_t length = plan_.window_steps, pitch = padded(sizes_.width());
-    const int64_t buffer = plan_.layer_crews ? 2 * layer + window.begin / length % 2 : layer % 2;
-    Sequence<T> output(between_ + buffer * length * call_.batch * pitch, call_.batch, pitch);
-    output.first_step = call_.reverse ? call_.steps - window.end : window.begin;
-    return output;
-  }
-
-  int64_t position_mask() const { return call_.tape ? -1 : 1; }
-
-  Sequence<T> h(int64_t cell) const {
-    const int64_t pitch = padded(sizes_.output());
-    return call_.tape ? tape_.h(cell)
-                      : Sequence<T>(h_ + 2 * cell * call_.batch * pitch, call_.batch, pitch);
-  }
-
-  Sequence<T> c(int64_t cell) const {
-    const int64_t pitch = padded(sizes_.hidden);
-    return {c_ + cell * call_.batch * pitch, 0, pitch};
-  }
-
-  void load_state() {
-    for (int64_t cell = 0; cell < sizes_.cells(); ++cell) {
-      const bool forwards = !call_.reversed(cell % sizes_.directions);
-      for (int64_t row = 0; row < call_.batch; ++row) {
-        const bool given = call_.initial && !(forwards && timeline_.resets(0, row));
-        const auto load = [&](const View& from, T* to, int64_t count) {
-          if (given) row_of<T>(from, cell, timeline_.stream(row)).read(to, count);
-          std::fill(to + (given ? count : 0), to + padded(count), T(0));
-        };
-        load(call_.initial.h, h(cell)(0, row).data, sizes_.output());
-        load(call_.initial.c, c(cell)(0, row).data, sizes_.hidden);
-      }
-    }
-  }
-
-  void store_state() {
-    for (int64_t cell = 0; cell < sizes_.cells(); ++cell)
-      for (int64_t row = 0; row < call_.batch; ++row) {
-        const int64_t stream = timeline_.stream(row);
-        row_of<T>(call_.final.h, cell, stream)
-            .write(h(cell)(call_.steps & position_mask(), row).data, sizes_.output());
-        row_of<T>(call_.final.c, cell, stream).write(c(cell)(0, row).data, sizes_.hidden);
-      }
   }
 
   const Forward& call_;
@@ -203,15 +127,11 @@ class ForwardPass {
   const Timeline timeline_;
   const Kernels<T>& kernels_;
   const Plan plan_;
-  const Tape<T> tape_;
   Arena arena_;
   const int64_t* edges_;
-  T* c_;
-  T* h_ = nullptr;
-  T* between_ = nullptr;            // The outputs of lower layers, for one window.
-  ForwardCell<T>* wave_ = nullptr;  // By layer.
+  ForwardState<T> state_;
   T* unprojected_ = nullptr;
-  ForwardSlice<T>* slices_;
+  ForwardSlice<T>* slices_;  // By crew and slice of the units; in a wavefront, by layer.
 };
 
 }  // namespace

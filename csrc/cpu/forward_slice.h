@@ -10,22 +10,22 @@ namespace fl::cpu {
 
 // A cell, and where its results go.
 template <class T>
-struct alignas(kCacheLine) ForwardCell : CellWalk<T> {
+struct ForwardCell : CellWalk<T> {
   // Slices read all of one position's h while they write their units of the next.
   T* h_at(int64_t position, int64_t row) const { return h(position & position_mask, row).data; }
 
   Sequence<T> h;
   int64_t position_mask;  // Two positions alternate, unless the tape keeps them all.
-  Sequence<T> c;          // The same at every step.
-  Sequence<T> gates;      // Of the tape, or absent.
-  Sequence<T> y;          // This direction's columns, or absent.
-  bool zero_skipped;      // Whether y gets zeros at steps that are not active.
-  const View& cells;
+
+  Sequence<T> gates;  // Of the tape, or absent.
+  Sequence<T> y;      // This direction's columns, or absent.
+  bool zero_skipped;  // Whether y gets zeros at steps that are not active.
+
   Sequence<T> unprojected;  // The crew's output before projection, by row of the block.
 };
 
 template <class T>
-class alignas(kCacheLine) ForwardSlice {
+class alignas(kApart) ForwardSlice {
  public:
   ForwardSlice(Arena& arena, const Kernels<T>& kernels, const Forward& call, const Packed* packed,
                const Plan& plan, int slice)
@@ -60,14 +60,14 @@ class alignas(kCacheLine) ForwardSlice {
     weights_ = arena.take<T>(most + 2 * columns_);
   }
 
-  void begin_cell(const ForwardCell<T>& cell) {
-    if (units_.size() == 0 && outputs_.size() == 0) return;
-    operands_ = packed_ ? from_packed(packed_->cells<T>().operands[cell.index])
-                        : from_arrays(call_.weights.cells[cell.index]);
-  }
-
-  void begin_block(const ForwardCell<T>& cell, Range rows) {
+  // `c` starts at this slice's first unit.
+  void begin_block(const ForwardCell<T>& cell, Range rows, const Sequence<T>& c) {
     rows_ = rows;
+    c_ = c;
+    if (std::exchange(operands_of_, cell.index) != cell.index &&
+        units_.size() + outputs_.size() > 0)
+      operands_ = packed_ ? from_packed(packed_->cells<T>().operands[cell.index])
+                          : from_arrays(call_.weights.cells[cell.index]);
     if (cell.static_features == 0) return;
     for (int64_t r = 0; r < rows.size(); ++r) {
       lists_.a[r] = cell.static_row(rows.begin + r, spare(r));
@@ -109,7 +109,7 @@ class alignas(kCacheLine) ForwardSlice {
         cell.masks.recurrent(spare(r), lists_.a[r], nullptr, row, {0, sizes_.output()});
         lists_.a[r] = spare(r);
       }
-      T* c = cell.c(0, row).data + units_.begin;
+      T* c = c_(0, row).data;
       T* h = sizes_.projection ? cell.unprojected(0, r).data : cell.h_at(position + 1, row);
       cell_rows_[r] = {
           z,
@@ -186,7 +186,7 @@ class alignas(kCacheLine) ForwardSlice {
   void end_step(const ForwardCell<T>& cell, int64_t position) {
     const Range tokens = chunk_.tokens_at(position);
     const bool writes_y = cell.y && !cell_writes_y(cell);
-    if (tokens.size() == rows_.size() && !writes_y && !call_.dropout.zoneout && !cell.cells &&
+    if (tokens.size() == rows_.size() && !writes_y && !call_.dropout.zoneout && !call_.cells &&
         !call_.reset)
       return;
     const int64_t t = cell.step_at(position);
@@ -195,7 +195,7 @@ class alignas(kCacheLine) ForwardSlice {
       const bool active = r < tokens.size() && chunk_[tokens.begin + r].row == row;
       const T* h_before = cell.h_at(position, row) + outputs_.begin;
       T* h = cell.h_at(position + 1, row) + outputs_.begin;
-      T* c = cell.c(0, row).data + units_.begin;
+      T* c = c_(0, row).data;
       if (active) {
         if (call_.dropout.zoneout) {
           cell.masks.zoneout(Purpose::kZoneoutC, c, spare(r), c, t, row, units_);
@@ -207,8 +207,8 @@ class alignas(kCacheLine) ForwardSlice {
         std::copy_n(h_before, outputs_.size(), h);
         if (cell.zero_skipped) cell.y(t, row).from(outputs_.begin).zero(outputs_.size());
       }
-      if (cell.cells) {
-        const Strided<T> to = row_of<T>(cell.cells, t, cell.index, row).from(units_.begin);
+      if (call_.cells) {
+        const Strided<T> to = row_of<T>(call_.cells, t, cell.index, row).from(units_.begin);
         active ? to.write(c, units_.size()) : to.zero(units_.size());
       }
       if (cell.resets_after(t, row)) {
@@ -226,7 +226,9 @@ class alignas(kCacheLine) ForwardSlice {
   Range units_, outputs_;  // Of c and of h.
   int64_t columns_;        // Of the gates.
   Range rows_;
+  Sequence<T> c_;
   CellOperands<T> operands_;
+  int64_t operands_of_ = -1;  // The cell.
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellRow<T>* cell_rows_;

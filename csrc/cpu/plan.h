@@ -10,12 +10,14 @@ namespace fl::cpu {
 // A crew takes one direction, or both in turn, for one slice of the batch, and its threads each
 // take a slice of the hidden units. It walks its rows in blocks and each block's steps in chunks.
 //
-// In a wavefront, crews take layers instead, each one chunk behind the layer below.
+// In a wavefront, crews take layers instead, each one window behind the crew below.
 struct Plan {
   TeamShape team() const {
     return {layer_crews ? layer_crews : direction_crews * batch_slices, unit_slices};
   }
-  int batch_slice(int crew) const { return direction_crews == 2 ? crew / 2 : crew; }
+  int batch_slice(int crew) const {
+    return layer_crews ? 0 : direction_crews == 2 ? crew / 2 : crew;
+  }
   Range directions(int crew, int64_t count) const {
     return direction_crews == 2 ? Range{crew % 2, crew % 2 + 1} : Range{0, count};
   }

@@ -126,9 +126,9 @@ void run_shared(Team& team, Arena&, void (*program)(void*, Worker&), void* conte
 
 }  // namespace
 
-bool Worker::finishes_soon(const Ticket& done) const {
+bool Worker::finishes_soon(const Ticket& done, uint64_t value) {
   for (int spin = 0; spin < 64; ++spin, relax())
-    if (reached(done, phase_)) return true;
+    if (reached(done, value)) return true;
   return false;
 }
 
@@ -175,6 +175,31 @@ void run_team(TeamShape shape, Arena& arena, Poll poll, void (*program)(void*, W
     run_shared(team, arena, program, context);
   }
   if (team.error) std::rethrow_exception(team.error);
+}
+
+double meeting_cycles(double work_cycles) {
+  constexpr double kNear = 250, kFar = 2500, kCyclesPerNs = 4, kWorkPerMeasurement = 1e8;
+  constexpr int kPhases = 8;
+  thread_local double cycles = kNear, unmeasured = 0;
+  // A debt is paid off by calls that wanted threads, so these should still want them.
+  if (ledger.in_debt()) return kNear;
+  if ((unmeasured += work_cycles) < kWorkPerMeasurement) return cycles;
+  unmeasured = 0;
+  double& result = cycles;
+  Arena arena;
+  run_team({1, 2}, arena, nullptr, [&](Worker& worker) {
+    worker.each_crew([&](int) {
+      for (int round = 0; round < 3; ++round) {
+        const int64_t start = now_ns(), covered = worker.others_work;
+        for (int n = 0; n < kPhases; ++n) worker.phase(0, [](int) {});
+        if (&result != &cycles || worker.others_work != covered) continue;
+        const double measured = static_cast<double>(now_ns() - start) * kCyclesPerNs / kPhases;
+        result = std::clamp(measured, kNear, kFar);
+      }
+    });
+  });
+
+  return cycles;
 }
 
 int max_threads() {

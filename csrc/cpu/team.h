@@ -23,7 +23,7 @@ struct TeamShape {
 };
 
 // A ticket orders phases across a call: the job in the high bits, its phase in the low 36.
-struct alignas(kCacheLine) Ticket {
+struct alignas(kApart) Ticket {
   std::atomic<uint64_t> value = 0;
 };
 
@@ -59,11 +59,15 @@ class Worker {
       phase_ = job << 36;
       if (alone_ || crews == 1) {
         program(crew_);
-      } else if (Progress& crew = team_.crews[crew_];
-                 claim(crew, job) || (turn == 0 && team_.shape.slices > 1)) {
-        program(crew_);
-        advance(crew.done, job);
+        continue;
       }
+      Progress& crew = team_.crews[crew_];
+      if (turn > 0 && !covering_ && finishes_soon(crew.done, job)) continue;
+      const bool mine = claim(crew, job);
+      if (turn > 0) covering_ = mine;
+      if (!mine && (turn > 0 || team_.shape.slices == 1)) continue;
+      program(crew_);
+      advance(crew.done, job);
     }
     if (!alone_ && crews > 1)
       for (int crew = 0; crew < crews; ++crew) await(team_.crews[crew].done, job);
@@ -85,7 +89,7 @@ class Worker {
       }
       const int slice = home_slice_ + turn - (home_slice_ + turn < slices ? 0 : slices);
       Progress& progress = team_.slices[crew_ * slices + slice];
-      if (turn > 0 && !covering_ && finishes_soon(progress.done)) continue;
+      if (turn > 0 && !covering_ && finishes_soon(progress.done, phase_)) continue;
       const bool mine = claim(progress, phase_);
       if (turn > 0) covering_ = mine;
       if (!mine) continue;
@@ -132,7 +136,7 @@ class Worker {
   }
   void count_work(int turn) { ++(turn == 0 && crew_ == home_crew_ ? own_work : others_work); }
 
-  bool finishes_soon(const Ticket& done) const;
+  static bool finishes_soon(const Ticket& done, uint64_t value);
   void wait(const Ticket& ticket, uint64_t value);
   void poll();
 
@@ -140,10 +144,14 @@ class Worker {
   const bool polls_, alone_;
   const int home_crew_, home_slice_;
   int crew_ = 0;
-  bool covering_ = false;  // Whether the last slice tried was unclaimed.
+  bool covering_ = false;  // Whether the last slice or crew tried was unclaimed.
   uint64_t jobs_ = 0, phase_ = 0;
   int64_t unpolled_ = 0, polled_ns_ = 0;
 };
+
+// The cycles that an empty phase takes. It varies fivefold with where the cores are, and a virtual
+// machine's cores move, so it is measured again whenever callers have announced enough work.
+double meeting_cycles(double work_cycles);
 
 void run_team(TeamShape shape, Arena& arena, Poll poll, void (*program)(void*, Worker&),
               void* context);

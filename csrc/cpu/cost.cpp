@@ -1,0 +1,92 @@
+#include "cpu/cost.h"
+
+#include <cmath>
+
+#include "cpu/kernels.h"
+#include "cpu/machine.h"
+
+namespace fl::cpu {
+namespace {
+
+// Round figures for a recent server core.
+constexpr double kMultiplyAdd = 0.5;  // Of one vector.
+constexpr double kCell = 40;          // Of one vector of units.
+constexpr double kStepLatency = 200;  // What a step takes beyond its throughput.
+constexpr double kLineFromL2 = 1.1, kLineFromBeyond = 2.5, kPackLine = 4;
+constexpr double kL1Bytes = 32 << 10;
+constexpr double kPeerLinesInFlight = 32;
+
+double real(int64_t n) { return static_cast<double>(n); }
+
+}  // namespace
+
+CostModel::CostModel(const Lstm& call, const Job& job, double meeting)
+    : sizes_(call.weights.sizes),
+      job_(job),
+      meeting_(meeting),
+      steps_(real(call.steps)),
+      batch_(call.batch),
+      panels_(ceil_div(sizes_.hidden, job.lanes)),
+      recurrent_(real(sizes_.output())),
+      input_(real(sizes_.input + (sizes_.layers - 1) * sizes_.width()) / real(sizes_.layers)) {}
+
+double CostModel::fork() const { return 500 + 7 * meeting_; }
+double CostModel::diagonal() const { return 500 + 5 * meeting_; }
+
+double CostModel::cycles(const Plan& plan) const {
+  const double start = plan.team().size() > 1 ? fork() : 0;
+  if (!plan.layer_crews)
+    return start + real(sizes_.cells() / plan.direction_crews) * cell_cycles(plan);
+  const double windows = steps_ / real(plan.window_steps);
+  const double work = real(ceil_div(sizes_.layers, plan.layer_crews)) * cell_cycles(plan);
+  return start + (windows + plan.layer_crews - 1) * (diagonal() + work / windows);
+}
+
+int64_t CostModel::wavefront_steps(const Plan& plan) const {
+  const double fill = cell_cycles(plan) / steps_ * real(sizes_.layers - 1);
+  return std::llround(std::sqrt(steps_ * diagonal() / fill));
+}
+
+double CostModel::bytes_per_k(const Plan& plan) const {
+  return real(ceil_div(panels_, plan.unit_slices) * kPanelVectors * job_.lanes * job_.weight_bytes);
+}
+
+// For one slice of one cell.
+double CostModel::cell_cycles(const Plan& plan) const {
+  const double rows = real(ceil_div(batch_, plan.batch_slices));
+  const double panels = real(ceil_div(panels_, plan.unit_slices));
+  const double per_k = rows * panels * kPanelVectors * kMultiplyAdd / job_.group;
+  const double lines_per_k = bytes_per_k(plan) / kCacheLine;
+  const auto line_from = [](double resident_bytes) {
+    const double cached = std::min(1.0, 0.75 * real(machine().l2_bytes) / resident_bytes);
+    return resident_bytes < kL1Bytes ? 0 : cached * kLineFromL2 + (1 - cached) * kLineFromBeyond;
+  };
+  // A matrix is fetched once per window from wherever all of them fit, and then stays if it can.
+  const double windows = plan.layer_crews ? steps_ / real(plan.window_steps) : 1;
+  const double cells =
+      real(ceil_div(sizes_.cells(), std::max(plan.layer_crews, plan.direction_crews)));
+  const double first_line = line_from(weight_bytes(plan) * cells);
+  const double later_line = line_from(bytes_per_k(plan) * recurrent_);
+
+  double step = rows * panels * kCell + kStepLatency;
+  const double peer_line = meeting_ / kPeerLinesInFlight;
+  if (plan.unit_slices > 1) {
+    const double shared = rows * recurrent_ * (job_.pass == Pass::kBackward ? kGates : 1);
+    step += meeting_ * (sizes_.projection ? 2.8 : 1.4) +
+            shared * real(job_.scalar_bytes) / kCacheLine * peer_line;
+  }
+  double cell = steps_ * step +
+                input_ * std::max(steps_ * per_k, windows * lines_per_k * first_line) +
+                recurrent_ * (windows * std::max(per_k, lines_per_k * first_line) +
+                              (steps_ - windows) * std::max(per_k, lines_per_k * later_line));
+  const double lines = weight_bytes(plan) / kCacheLine;
+  if (!job_.packed && plan.pack) cell += lines * kPackLine;
+  if (job_.pass == Pass::kBackward) {
+    cell += steps_ * per_k * (input_ + recurrent_);
+    // Each slice of the batch has its own weight gradient, to be summed.
+    if (plan.batch_slices > 1) cell += lines * peer_line / 2;
+  }
+  return cell;
+}
+
+}  // namespace fl::cpu

@@ -1,7 +1,11 @@
+import os
+
 import pytest
 from devices import Cpu
 
 from fused_lstm import _cpu
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
 
 DEVICES = [pytest.param(Cpu(isa), id=isa) for isa in _cpu.instruction_sets()]
 

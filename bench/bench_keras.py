@@ -1,0 +1,72 @@
+"""A model of fused_lstm.keras layers against the same of stock layers, on $KERAS_BACKEND or JAX.
+
+The times are those of `predict_on_batch` and `train_on_batch`, so they include Keras's own work
+for each call, and in training the loss and a step of SGD.
+"""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+import keras
+import numpy as np
+import pytest
+
+import fused_lstm as fl
+import fused_lstm.keras
+from bench.harness import Compare, Contender, Shape, Table
+
+BACKEND = keras.backend.backend()
+GOAL = 2.0 if BACKEND == "jax" else None
+INFERENCE = Table(f"keras-{BACKEND}-inference", f"Keras on {BACKEND}, predict_on_batch", mean=GOAL)
+TRAINING = Table(f"keras-{BACKEND}-training", f"Keras on {BACKEND}, train_on_batch", mean=GOAL)
+DROPOUT = Table(f"keras-{BACKEND}-dropout", f"Keras on {BACKEND}, training with recurrent_dropout")
+
+
+def models(shape: Shape, **settings: Any) -> Iterator[tuple[str, Any]]:
+    """Ours and then the stock one, with the same weights."""
+    weights = [array for layer in fl.layouts.to_keras(shape.weights()) for array in layer]
+    for name, kind in (("fused-lstm", fused_lstm.keras.LSTM), ("stock", keras.layers.LSTM)):
+        model = keras.Sequential([keras.Input(batch_shape=(shape.batch, shape.steps, shape.input))])
+        for _ in range(shape.layers):
+            layer = kind(
+                shape.hidden, return_sequences=True, recurrent_initializer="zeros", **settings
+            )
+            model.add(keras.layers.Bidirectional(layer) if shape.directions == 2 else layer)
+        model.set_weights(weights)
+        model.compile(keras.optimizers.SGD(1e-4), "mse")
+        yield name, model
+
+
+def bench_inference(compare: Compare, shape: Shape) -> None:
+    x = shape.x().swapaxes(0, 1).copy()
+    ours, stock = (
+        Contender(name, partial(model.predict_on_batch, x), read=lambda y: [y])
+        for name, model in models(shape)
+    )
+    expected = fl.fused_lstm(x.astype(float), shape.weights().to(dtype=float), batch_first=True)
+    compare(INFERENCE, shape.name, ours, [stock], expected=[expected], flops=shape.flops)
+
+
+def training(shape: Shape, **settings: Any) -> list[Contender]:
+    x = shape.x().swapaxes(0, 1).copy()
+    target = np.full((shape.batch, shape.steps, shape.directions * shape.hidden), 0.5, np.float32)
+    return [
+        Contender(name, partial(model.train_on_batch, x, target))
+        for name, model in models(shape, **settings)
+    ]
+
+
+@pytest.mark.shapes(keep=lambda shape: shape.trained)
+def bench_training(compare: Compare, shape: Shape) -> None:
+    ours, stock = training(shape)
+    compare(TRAINING, shape.name, ours, [stock])
+
+
+@pytest.mark.shapes(keep=lambda shape: shape.name in ("rl", "forecast", "ptb-small"))
+def bench_recurrent_dropout(compare: Compare, shape: Shape) -> None:
+    ours, stock = training(shape, recurrent_dropout=0.25)
+    compare(DROPOUT, shape.name, ours, [stock])

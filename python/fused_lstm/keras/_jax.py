@@ -1,0 +1,34 @@
+"""The kernels on Keras's JAX back end."""
+
+from typing import TYPE_CHECKING
+
+import jax
+
+from fused_lstm._arrays import Array
+from fused_lstm._native import CellWeights
+from fused_lstm._options import Dropout, Output, Scope
+from fused_lstm.jax import embedding_dropout
+from fused_lstm.jax._call import Inputs, Settings
+from fused_lstm.jax._lstm import run
+
+if TYPE_CHECKING:
+    from fused_lstm.keras._backend import Call
+
+
+def can_run(tensor: Array) -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def lstm(
+    call: "Call", reverse: bool, output: Output, dropout: Dropout | None, training: bool
+) -> tuple[Array | None, Array, Array]:
+    settings = Settings(
+        batch_first=True, reverse=reverse, output=output, dropout=dropout, transposed=True
+    )
+    weights = (CellWeights(call.kernel, call.recurrent_kernel, call.bias),)
+    inputs = Inputs(call.x, weights=weights, state=(call.h, call.c), mask=call.mask, seed=call.seed)
+    return run(settings, inputs)[:3]
+
+
+def embed(ids: Array, table: Array, p: float, seed: Array, scope: Scope) -> Array:
+    return embedding_dropout(ids, table, p, batch_first=True, seed=seed, scope=scope)

@@ -78,10 +78,10 @@ void define_operations(py::module_& module) {
                });
              });
 
-  module.def("add_rows", [](handle table, handle update, double scale, handle runtime) {
+  module.def("add_rows", [](handle table, handle update, handle scale, handle runtime) {
     named("add_to", [&] {
       Intake intake(runtime);
-      const RowUpdate call{intake.view(table, "table"), read_sparse(intake, update), scale};
+      const RowUpdate call = read_row_update(intake, table, update, scale);
       validate(call);
       Backend(intake, runtime).add_rows(call);
     });

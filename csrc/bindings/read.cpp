@@ -63,15 +63,16 @@ int read_choice(py::handle value, const char* name, std::initializer_list<const 
 }
 
 // An integer, taken modulo 2^64, or an int64 array of one element on the call's device.
-Seed read_seed(Intake& intake, py::handle value, Device device) {
+Seed read_seed(Intake& intake, py::handle value, const char* name, Device device) {
   if (PyLong_Check(value.ptr())) return {.value = PyLong_AsUnsignedLongLongMask(value.ptr())};
   if (!py::hasattr(value, "__dlpack__"))
-    fail(Fault::kType, "seed must be an integer or None, got ", shown(value));
-  const View seed = intake.view(value, "seed");
+    fail(Fault::kType, name, " must be an integer or None, got ", shown(value));
+  const View seed = intake.view(value, name);
   if (seed.dtype != DType::kInt64 || seed.count() != 1)
-    fail(Fault::kType, "seed must be an integer or one int64, got ", seed.dtype, " ", seed.shape);
+    fail(Fault::kType, name, " must be an integer or one int64, got ", seed.dtype, " ", seed.shape);
   if (seed.device == Device{}) return {.value = *seed.at<uint64_t>()};
-  if (seed.device != device) fail(Fault::kValue, "seed must be on ", device, ", got ", seed.device);
+  if (seed.device != device)
+    fail(Fault::kValue, name, " must be on ", device, ", got ", seed.device);
   return {.address = seed.at<uint64_t>()};
 }
 
@@ -81,7 +82,7 @@ Tokens read_tokens(Intake& intake, py::handle value) {
   tokens.ids = intake.view(fields.next(), "ids");
   tokens.table = intake.view(fields.next(), "table");
   tokens.rate = read_rate(fields.next(), "p");
-  tokens.seed = read_seed(intake, fields.next(), tokens.table.device);
+  tokens.seed = read_seed(intake, fields.next(), "seed", tokens.table.device);
   tokens.scope = Scope(read_choice(fields.next(), "scope", {"sequence", "batch", "token"}));
   if (const py::handle padding = fields.next(); !padding.is_none()) {
     const int64_t index = read_integer(padding, "padding_idx"), rows = tokens.table.shape[0];
@@ -99,7 +100,7 @@ Dropout read_dropout(Intake& intake, py::handle value, Device device) {
   dropout.input = read_rate(fields.next(), "dropout.input");
   dropout.recurrent = read_rate(fields.next(), "dropout.recurrent");
   dropout.zoneout = read_rate(fields.next(), "dropout.zoneout");
-  dropout.seed = read_seed(intake, fields.next(), device);
+  dropout.seed = read_seed(intake, fields.next(), "dropout.seed", device);
   dropout.step_offset = static_cast<uint64_t>(read_integer(fields.next(), "dropout.step_offset"));
   dropout.training = read_flag(fields.next(), "dropout.training");
   if (!dropout.training) dropout.between_layers = dropout.input = dropout.recurrent = Rate();
@@ -218,6 +219,10 @@ SparseRows read_sparse(Intake& intake, py::handle sparse) {
   Fields fields(sparse, 3, "a sparse gradient", "(rows, values, count)");
   return {intake.view(fields.next(), "rows"), intake.view(fields.next(), "values"),
           intake.view(fields.next(), "count")};
+}
+
+RowUpdate read_row_update(Intake& intake, py::handle table, py::handle update, py::handle scale) {
+  return {intake.view(table, "table"), read_sparse(intake, update), read_number(scale, "scale")};
 }
 
 void raise(const char* operation, const Error& error) {

@@ -26,6 +26,7 @@ void read_backward(Intake& intake, Backward& call, py::handle x, py::handle opti
 Embedding read_embedding(Intake& intake, py::handle tokens, py::handle batch_first, py::handle x,
                          const char* name);
 SparseRows read_sparse(Intake& intake, py::handle sparse);
+RowUpdate read_row_update(Intake& intake, py::handle table, py::handle update, py::handle scale);
 
 // Runs `body`, turning an Error into the Python exception of its kind, under `operation`'s name.
 [[noreturn]] void raise(const char* operation, const Error& error);

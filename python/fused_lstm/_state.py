@@ -19,6 +19,9 @@ class State(NamedTuple):
         """Zeroes every row, or those picked by an index, indices or a boolean mask, in place."""
         if isinstance(rows, tuple):
             rows = list(rows)
-        for part in self:
-            part[:, slice(None) if rows is None else rows] = 0
+        try:
+            for part in self:
+                part[:, slice(None) if rows is None else rows] = 0
+        except IndexError as error:
+            raise IndexError(f"rows must pick among {self.h.shape[1]} rows: {error}") from None
         return self

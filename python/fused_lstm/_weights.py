@@ -39,13 +39,15 @@ def _mapped(cells: Iterable[CellWeights], function: Callable[[Array], Array]) ->
     ]
 
 
-def _size(value: Any, name: str, least: int) -> int:
+def _size(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
     try:
         size = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
     if size < least:
         raise ValueError(f"{name} must be at least {least}, got {size}")
+    if size > most:
+        raise ValueError(f"{name} must be at most {most}, got {size}")
     return size
 
 
@@ -176,13 +178,19 @@ class Weights(_Model):
         hidden_size = _size(hidden_size, "hidden_size", 1)
         num_layers = _size(num_layers, "num_layers", 1)
         proj_size = _size(proj_size, "proj_size", 0)
-        if biases not in (0, 1, 2):
-            raise ValueError(f"biases must be 0, 1 or 2, got {biases!r}")
+        biases = _size(biases, "biases", 0, 2)
+        if not isinstance(bidirectional, int | np.bool_):
+            raise TypeError(f"bidirectional must be True or False, got {bidirectional!r}")
         bound = hidden_size**-0.5 if scale is None else scale
+        if not isinstance(bound, int | float | np.number):
+            raise TypeError(f"scale must be a number, got {scale!r}")
         if not 0 <= bound < math.inf:
             raise ValueError(f"scale must be finite and not negative, got {scale!r}")
         dtype = _float_name(dtype)
-        rng = np.random.default_rng(seed)
+        try:
+            rng = np.random.default_rng(seed)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"seed {seed!r} cannot seed NumPy's generator: {error}") from None
 
         def draw(*shape: int) -> Array:
             return rng.uniform(-bound, bound, shape).astype(dtype)
@@ -210,6 +218,8 @@ class Weights(_Model):
             mapping: Arrays by name.
             prefix: Picks one module out of a whole checkpoint, as in `"encoder.rnn."`.
         """
+        if not isinstance(mapping, Mapping):
+            raise TypeError(f"mapping must hold arrays by name, got {type(mapping).__name__}")
         prefix, matches = _lstm_keys(mapping, prefix)
         found: dict[tuple[int, bool], dict[str, Array]] = {}
         for key, match in matches.items():
@@ -316,7 +326,7 @@ class PackedWeights(_Model):
 
     def __init__(self, weights: Weights, format: str) -> None:
         formats = ("float32", "float64", "bfloat16", "float16", "int8")
-        if format not in formats:
+        if not isinstance(format, str) or format not in formats:
             raise ValueError(f"format must be one of {formats}, got {format!r}")
         self.format = format
         self.input_size = weights.input_size

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from devices import Cpu
+from devices import Cpu, Device
 
 from fused_lstm import _cpu
 
@@ -22,12 +22,14 @@ def dtype(request, device):
 
 
 def pytest_collection_modifyitems(items):
-    """Leaves out the dtypes that a device does not have, rather than list them as skipped."""
+    """Leaves out what does not apply to a device, rather than list it as skipped."""
 
-    def supported(item):
+    def applies(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        return "dtype" not in params or params["dtype"] in getattr(
-            params.get("device"), "dtypes", [params["dtype"]]
-        )
+        if not isinstance(device := params.get("device"), Device):
+            return True
+        if device.only_for_packs:
+            return "pack" in params
+        return "dtype" not in params or params["dtype"] in device.dtypes
 
-    items[:] = filter(supported, items)
+    items[:] = filter(applies, items)

@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 
-import fused_lstm as fl
 from fused_lstm import _cpu
 
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -14,6 +13,7 @@ class Device:
     """A back end. The defaults are those of one that takes NumPy arrays."""
 
     dtypes = ("float32", "float64")
+    only_for_packs = False  # Whether it repeats another device, except in low-precision packs.
     effort = 1.0  # Scales the number of random cases.
     # Sizes below, at and above the edges of the back end's tiles.
     steps = (1, 2, 3, 4, 7)
@@ -46,11 +46,12 @@ class Device:
         """`view(base)` on this device. `view` only slices and swaps axes."""
         return view(self.put(base, dtype))
 
+    def put_broadcast(self, array, shape):
+        """`array` on this device, repeated to `shape` by strides of zero."""
+        return np.broadcast_to(self.put(array), shape)
+
     def put_weights(self, weights, dtype=None):
         return weights.map(lambda array: self.put(array, dtype))
-
-    def put_state(self, state):
-        return fl.State(*map(self.put, state))
 
     def tolerance(self, dtype):
         """The error allowed, as a share of the largest element of a result.
@@ -71,6 +72,7 @@ class Cpu(Device):
 
     def __init__(self, isa):
         self.isa = isa
+        self.only_for_packs = "_" in isa  # Such as avx512_vnni.
 
     def __repr__(self):
         return f"Cpu({self.isa!r})"

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 from cases import OPTIONS, Case, build, draw
 from devices import Device
+from peer import run_pytorch
 from tester import assert_close, run
 
 import fused_lstm as fl
@@ -71,26 +71,10 @@ def test_gradients_match_finite_differences(module, seed):
 )
 def test_reference_matches_pytorch(case, lengths):
     call = build(case.but(steps=5, batch=4))
-    lstm = torch.nn.LSTM(
-        case.input, case.hidden, case.layers, case.biases > 0, case.batch_first,
-        bidirectional=case.bidirectional, proj_size=case.projection, dtype=torch.float64,
-    )  # fmt: skip
-    lstm.load_state_dict({key: torch.tensor(w) for key, w in call.weights.state_dict().items()})
-    x, h0, c0 = (torch.tensor(array, requires_grad=True) for array in (call.x, *call.state))
     if lengths:
         call.options["lengths"] = lengths
-        rnn = torch.nn.utils.rnn
-        y, (h, c) = lstm(rnn.pack_padded_sequence(x, lengths, case.batch_first, False), (h0, c0))
-        y = rnn.pad_packed_sequence(y, case.batch_first)[0]
-    else:
-        y, (h, c) = lstm(x, (h0, c0))
-    dy, dstate, _ = call.upstream
-    torch.autograd.backward([y, h, c], [torch.tensor(array) for array in (dy, *dstate)])
-
-    expected = {"y": y, "state.h": h, "state.c": c, "grads.x": x.grad}
-    expected |= {"grads.state.h": h0.grad, "grads.state.c": c0.grad}
-    expected |= {f"grads.{key}": parameter.grad for key, parameter in lstm.named_parameters()}
+    expected = run_pytorch(call)
     actual = run(reference, call, backward=True)
     assert actual.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert_close(actual[name], tensor.detach(), 1e-14, name)
+    for name in expected:
+        assert_close(actual[name], expected[name], 1e-14, name)

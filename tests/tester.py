@@ -77,6 +77,14 @@ def put(device, case, call=None):
     return call.map(place), call.map(fetch)
 
 
+def named_gradients(grads):
+    sparse = hasattr(grads.x, "rows")
+    arrays = {"x.rows": grads.x.rows, "x.values": grads.x.values} if sparse else {"x": grads.x}
+    arrays |= {"state.h": grads.state.h, "state.c": grads.state.c, "static": grads.static}
+    arrays |= grads.weights.state_dict()
+    return {f"grads.{name}": array for name, array in arrays.items() if array is not None}
+
+
 def run(module, call, get=np.array, backward=False, pack=None):
     """Every result of a call through `fused_lstm` or its reference, by name, in NumPy."""
     x, weights, state, options, upstream = call
@@ -90,14 +98,7 @@ def run(module, call, get=np.array, backward=False, pack=None):
         if pair is not None:
             results |= {f"{name}.h": pair[0], f"{name}.c": pair[1]}
     if backward:
-        grads = pullback(*upstream)
-        if isinstance(x, fl.Tokens):
-            results |= {"grads.x.rows": grads.x.rows, "grads.x.values": grads.x.values}
-        else:
-            results["grads.x"] = grads.x
-        results |= {"grads.state.h": grads.state.h, "grads.state.c": grads.state.c}
-        results["grads.static"] = grads.static
-        results |= {f"grads.{key}": array for key, array in grads.weights.state_dict().items()}
+        results |= named_gradients(pullback(*upstream))
     return {name: get(array) for name, array in results.items() if array is not None}
 
 

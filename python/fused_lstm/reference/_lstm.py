@@ -41,7 +41,9 @@ class _Masks:
     def zoneout(self, purpose: Purpose, cell: int, units: int) -> Array:
         held = self._dropped_by_step(self.dropout.zoneout, purpose, cell, units)
         return (
-            _float64(held) if self.dropout.training else np.full(held.shape, self.dropout.zoneout)
+            _float64(held)
+            if self.dropout.training
+            else np.full(held.shape, float(self.dropout.zoneout))
         )
 
     def _scaled(self, p: float, dropped: Array) -> Array:
@@ -113,15 +115,15 @@ class _Call:
                 draws.variational(Purpose.RECURRENT, dropout.recurrent, cell, output_size),
                 draws.zoneout(Purpose.ZONEOUT_H, cell, output_size),
                 draws.zoneout(Purpose.ZONEOUT_C, cell, weights.hidden_size),
-                math.inf if clip is None else clip,
+                math.inf if clip is None else float(clip),
                 coupled,
             )
             for cell, cell_weights in enumerate(weights.cells)
         ]
         self.input_masks = []
         for cell, cell_weights in enumerate(weights.cells):
-            layer, units = cell // weights.directions, cell_weights.weight_ih.shape[1]
-            between = draws.between_layers(layer - 1, units) if layer else 1.0
+            below, units = cell // weights.directions - 1, cell_weights.weight_ih.shape[1]
+            between = draws.between_layers(below, units) if below >= 0 else 1.0
             variational = draws.variational(Purpose.INPUT, dropout.input, cell, units)
             self.input_masks.append(between * variational)
 

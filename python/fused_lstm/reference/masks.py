@@ -31,7 +31,7 @@ def step_counters(steps: int, step_offset: int) -> Array:
 
 
 def survivor_scale(p: float) -> float:
-    return 1 / (1 - p) if p < 1 else 0.0
+    return 1 / (1 - float(p)) if p < 1 else 0.0
 
 
 def dropped(

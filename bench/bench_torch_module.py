@@ -108,7 +108,7 @@ def bench_whole_step(compare: Compare, shape: Shape) -> None:
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
         def step() -> None:
-            nn.functional.cross_entropy(model(x).flatten(0, 1), labels).backward()
+            nn.functional.cross_entropy(model(x).flatten(0, 1), labels).backward()  # type: ignore[no-untyped-call]
             nn.utils.clip_grad_norm_(model.parameters(), 5.0)
             optimizer.step()
             optimizer.zero_grad()

@@ -147,6 +147,22 @@ def test_16_bit_modules_carry_a_float32_cell_state(place):
     assert_same(state, stock.double()(x.double())[1], rtol=0, atol=0.01, check_dtype=False)
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_streaming_without_gradients(inplace):
+    for kind, frames in (("LSTM", randn(6, 1, 2, 3)), ("LSTMCell", randn(6, 2, 3))):
+        stock, fused = twins(kind, 3, 4)
+        state, expected = fused.zero_state(2), None
+        for frame in frames:
+            with torch.no_grad():
+                results = fused(frame, state, **({"inplace": True} if inplace else {}))
+                expected = stock(frame, expected)
+            assert_same(results, expected)
+            carried, expected = (results[1], expected[1]) if kind == "LSTM" else (results, expected)
+            assert (carried is state) == inplace
+            state = carried
+        assert state[0]._version == (6 if inplace else 0)
+
+
 def test_writes_raise_the_version_counters():
     module, x = flt.LSTM(3, 4), torch.randn(5, 2, 3)
     state, out, scale = module.zero_state(2), torch.zeros(5, 2, 4), torch.ones(4).requires_grad_()

@@ -321,6 +321,7 @@ def test_weight_dropout(how):
         loss_of(module(x)).backward()
     assert_same(raw.grad, stock.weight_hh_l0.grad * mask)
     if how in ("parametrize", "convert"):
+        assert_same(copy.deepcopy(fused.to("cpu"))(x), stock(x))
         parametrize.remove_parametrizations(fused, "weight_hh_l0")
         assert type(fused) is flt.LSTM
         assert_same(fused(x), stock(x))

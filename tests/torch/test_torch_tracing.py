@@ -26,7 +26,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(monkeypatch, tmp_path_factory):
+    """The caches on disk would not notice an edit to an operator's gradient."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -108,6 +110,29 @@ def test_compiled_extras_and_masks_match_eager(place):
     assert state[0][:, 3].all()
 
 
+def test_compiled_chunks_of_a_stream_share_one_backward_and_one_graph():
+    module, x = flt.LSTM(3, 4, 2, dtype=torch.float64), randn(5, 2, 3)
+
+    def chunk(state, offset):
+        dropout = flt.Dropout(zoneout=0.2, seed=7 + offset, step_offset=offset)
+        return loss_of(module(x, state, inplace=True, dropout=dropout)[0])
+
+    found = []
+    for call in (torch.compile(chunk, backend="aot_eager", fullgraph=True, dynamic=True), chunk):
+        state = module.zero_state(2)
+        loss = call(state, 10)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            loss = loss + call(state, 15) + call(state, 20)
+        found.append([torch.autograd.grad(loss, [x, *module.parameters()]), state])
+    assert_same(*found)
+
+
+def test_compiled_function_transform():
+    module, x = flt.LSTM(3, 4), torch.randn(2, 2, 3)
+    gradient = torch.func.grad(lambda x: module(x)[0].sum())
+    assert_same(torch.compile(gradient, backend="eager", fullgraph=True)(x), gradient(x))
+
+
 def test_compiled_autocast():
     module, x = flt.LSTM(3, 4), torch.randn(5, 2, 3)
     with torch.autocast("cpu", torch.bfloat16):
@@ -146,6 +171,33 @@ def test_jit_trace():
     traced = torch.jit.trace(converted(stock), torch.randn(5, 2, 3))
     x = torch.randn(9, 4, 3)
     assert_same(traced(x), stock(x))
+
+
+def test_fx_sees_leaf_modules():
+    model, ids = nn.Sequential(flt.EmbeddingDropout(9, 3), flt.LSTM(3, 4)), torch.arange(9)
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["0", "1"]
+    assert_same(traced(ids), model(ids))
+
+
+def test_reverted_modules_can_be_scripted():
+    model, x = converted(Tagger()), torch.randn(5, 2, 3)
+    expected = model(x)
+    assert_same(torch.jit.script(flt.revert(model))(x), expected)
+    assert type(flt.revert(flt.EmbeddingDropout(9, 3))) is nn.Embedding
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_export_of_tokens_with_a_dynamic_length(tmp_path):
+    class Encoder(LanguageModel):
+        def forward(self, ids):
+            return self.lstm(self.embedding.tokens(ids))[0]
+
+    model, path, ids = Encoder().eval(), tmp_path / "model.onnx", torch.randint(11, (9, 2))
+    axes = {"input_names": ["ids"], "dynamic_axes": {"ids": {0: "steps"}}}
+    torch.onnx.export(model, (ids[:4],), path, dynamo=False, **axes)
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"ids": ids.numpy()})
+    assert_same(torch.from_numpy(y), model(ids))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,8 +7,8 @@ if torch.__version__ < "2.11":
 
 from fused_lstm._options import Dropout, Tokens
 from fused_lstm.torch._cell import LSTMCell
-from fused_lstm.torch._convert import convert
+from fused_lstm.torch._convert import convert, revert
 from fused_lstm.torch._embedding import EmbeddingDropout
 from fused_lstm.torch._lstm import LSTM
 
-__all__ = ["LSTM", "Dropout", "EmbeddingDropout", "LSTMCell", "Tokens", "convert"]
+__all__ = ["LSTM", "Dropout", "EmbeddingDropout", "LSTMCell", "Tokens", "convert", "revert"]

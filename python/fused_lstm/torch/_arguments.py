@@ -4,7 +4,7 @@ The kernel validates too, but not every path reaches it, and broadcasting would 
 """
 
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 import torch
 from torch import Tensor
@@ -43,23 +43,6 @@ def weights_of(module: torch.nn.Module, names: Sequence[str | None]) -> list[Any
     """Looked up at every call, since wrappers and parametrisations replace them."""
     parameters = module._parameters  # Ten times as quick as Module.__getattr__.
     return [n and (parameters[n] if n in parameters else getattr(module, n)) for n in names]
-
-
-def exports_stock(extras: Any) -> bool:
-    """Whether the graph being recorded is to run without this package, as ONNX or TorchScript."""
-    tracing = not torch.compiler.is_compiling() and torch._C._is_tracing()
-    if not (tracing or torch.compiler.is_exporting()):
-        return False
-    if extras and torch.onnx.is_in_onnx_export():
-        raise NotImplementedError(f"ONNX export does not support {', '.join(extras)}")
-    return not extras and (tracing or torch.onnx.is_in_onnx_export())
-
-
-def refuse_scripting(module: torch.nn.Module) -> NoReturn:
-    raise NotImplementedError(
-        f"fused_lstm.torch.{type(module).__name__} does not support torch.jit.script; use "
-        "torch.export or torch.jit.trace, or load the state_dict into the stock module"
-    )
 
 
 def check_names(module: torch.nn.Module, extras: Any, known: tuple[str, ...]) -> None:

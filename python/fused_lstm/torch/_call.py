@@ -1,7 +1,7 @@
 """How the adapter describes one call, on every path that can run it."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from fused_lstm._native import CellWeights
 from fused_lstm._options import Output, Tokens
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Pair: TypeAlias = tuple[Tensor, Tensor]
 
 Inputs: TypeAlias = Sequence[Any]
@@ -61,6 +62,12 @@ class SparseTokens(Tokens):
     """Tokens whose table takes a sparse gradient."""
 
     __slots__ = ()
+
+
+def untraced(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that its imports take."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def steps_and_batch(x: Tensor | Tokens, batch_first: bool) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor, nn
 
-from fused_lstm.torch import _arguments, _autograd, _dispatch, _shortcut
+from fused_lstm.torch import _arguments, _autograd, _dispatch, _recording, _shortcut
 from fused_lstm.torch._arguments import CellExtras, check_supported, check_tensor, checked_state
 from fused_lstm.torch._call import WEIGHTS, Call, Inputs, Pair
 
@@ -18,7 +18,7 @@ _EXTRAS = tuple(CellExtras.__annotations__)
 class LSTMCell(nn.LSTMCell):
     """`nn.LSTMCell` on the fused kernels."""
 
-    __prepare_scriptable__ = _arguments.refuse_scripting
+    __prepare_scriptable__ = _recording.refuse_scripting
 
     def zero_state(self, batch: int) -> Pair:
         """An (h, c) of zeros to carry with `inplace=True`. `c` is at least float32."""
@@ -39,13 +39,13 @@ class LSTMCell(nn.LSTMCell):
             if results is not None:
                 return results
         if not isinstance(input, Tensor):
-            raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+            return _recording.as_leaf(self, input, hx, **extras)
         if input.dim() == 2:
             return self._batched(weights, input, hx, extras)
         return self._unbatched(weights, input, hx, extras)
 
     def _batched(self, weights: list[Any], input: Tensor, hx: Any, extras: Any) -> Any:
-        if _arguments.exports_stock(extras):
+        if _recording.wants_stock(extras):
             return self._as_stock_lstm(input, hx, weights)
 
         weight, hidden, features = weights[0], self.hidden_size, self.input_size

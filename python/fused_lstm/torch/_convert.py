@@ -6,9 +6,11 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fused_lstm.torch._cell import LSTMCell
+from fused_lstm.torch._embedding import EmbeddingDropout
 from fused_lstm.torch._lstm import LSTM
 
 _FUSED: dict[type, type] = {nn.LSTM: LSTM, nn.LSTMCell: LSTMCell}
+_STOCK: dict[type, type] = {LSTM: nn.LSTM, LSTMCell: nn.LSTMCell, EmbeddingDropout: nn.Embedding}
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,14 +22,28 @@ def convert(model: Model) -> Model:
     parametrisations and references to it carry on. Subclasses of the stock modules are left alone,
     since they may compute something else.
     """
+    return _swap(model, _FUSED)
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`, for tools that know only the stock modules.
+
+    An `EmbeddingDropout` becomes an `nn.Embedding`, which is the same in evaluation mode.
+    """
+    return _swap(model, _STOCK)
+
+
+def _swap(model: Model, classes: dict[type, type]) -> Model:
     for module in model.modules():
-        fused = _FUSED.get(parametrize.type_before_parametrizations(module))
-        if fused is None:
+        new = classes.get(parametrize.type_before_parametrizations(module))
+        if new is None:
             continue
         if parametrize.is_parametrized(module):
             # Parametrisations are properties of a class that is made for the one module.
-            fused = type(type(module).__name__, (fused,), dict(vars(type(module))))
-        module.__class__ = fused
+            new = type(type(module).__name__, (new,), dict(vars(type(module))))
+        module.__class__ = new
         if isinstance(module, LSTM):
             module._name_weights()
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
     return model

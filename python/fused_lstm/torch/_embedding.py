@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fused_lstm._options import Scope, Tokens
-from fused_lstm.torch import _arguments, _dispatch, _unfused
+from fused_lstm.torch import _arguments, _dispatch, _recording, _unfused
 from fused_lstm.torch._call import Call, SparseTokens
 
 
@@ -22,7 +22,7 @@ class EmbeddingDropout(nn.Embedding):
             the whole "batch", or none, with each "token" drawing for itself.
     """
 
-    __prepare_scriptable__ = _arguments.refuse_scripting
+    __prepare_scriptable__ = _recording.refuse_scripting
 
     def __init__(
         self,
@@ -80,8 +80,10 @@ class EmbeddingDropout(nn.Embedding):
         p = self.p if self.training else 0.0
         return kind(ids, self.weight, p, None, self.scope, self.padding_idx)
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor) -> Any:
         """One axis is one sequence. Axes after the second count as further steps."""
+        if not isinstance(input, Tensor):
+            return _recording.as_leaf(self, input)
         if not self.training or self.p == 0:
             return super().forward(input)
         self._check_dropout()

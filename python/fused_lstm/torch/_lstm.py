@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fused_lstm._native import CellWeights
 from fused_lstm._options import Dropout, Tokens
 from fused_lstm._weights import _key
-from fused_lstm.torch import _arguments, _dispatch, _shortcut
+from fused_lstm.torch import _arguments, _dispatch, _recording, _shortcut, _unfused
 from fused_lstm.torch._arguments import Extras, check_supported, check_tensor, checked_state
 from fused_lstm.torch._call import Call, Pair, swapped
 from fused_lstm.torch._packed import Padding
@@ -27,7 +27,7 @@ class LSTM(nn.RNNBase):
     get_expected_cell_size = nn.LSTM.get_expected_cell_size
     check_forward_args = nn.LSTM.check_forward_args  # type: ignore[assignment]
     permute_hidden = nn.LSTM.permute_hidden  # type: ignore[assignment]
-    __prepare_scriptable__ = _arguments.refuse_scripting
+    __prepare_scriptable__ = _recording.refuse_scripting
 
     def __init__(
         self,
@@ -57,6 +57,10 @@ class LSTM(nn.RNNBase):
             for stem in CellWeights._fields
         )
         self._weight_names = tuple(k if k in self._flat_weights_names else None for k in keys)
+
+    def _init_flat_weights(self) -> None:
+        with torch.no_grad():  # A parametrised weight with a history would stop deepcopy.
+            super()._init_flat_weights()
 
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each parameter where it is."""
@@ -100,13 +104,16 @@ class LSTM(nn.RNNBase):
             if input.ids.dim() != 2 or input.table.dim() != 2:
                 ranks = f"{input.ids.dim()}D and {input.table.dim()}D"
                 raise ValueError(f"Tokens must have 2D ids and a 2D table, got {ranks}")
-            return self._batched(weights, input, hx, self.batch_first, extras)
-        if _arguments.exports_stock(extras):
+            if not _recording.wants_stock(extras):
+                return self._batched(weights, input, hx, self.batch_first, extras)
+            tokens = _arguments.settled_tokens(input, self.training)
+            input = _unfused.embed(tokens, Call(batch_first=self.batch_first))
+        if _recording.wants_stock(extras):
             return nn.LSTM.forward(self, input, hx)  # type: ignore[call-overload]
         if isinstance(input, PackedSequence):
             return self._packed(weights, input, hx, extras)
         if not isinstance(input, Tensor):
-            raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+            return _recording.as_leaf(self, input, hx, **extras)
         if input.dim() == 3:
             return self._batched(weights, input, hx, self.batch_first, extras)
         if input.dim() != 2:

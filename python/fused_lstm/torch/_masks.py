@@ -13,8 +13,8 @@ from fused_lstm._options import Scope, Seed, Tokens
 from fused_lstm.torch import _kernels
 
 
-class Purpose(enum.IntEnum):
-    """As in csrc/core/masks.h, which also says what `place` is for each."""
+class Purpose(enum.Enum):
+    """As in csrc/core/masks.h, which also says what `place` is. The first four index the rates."""
 
     BETWEEN_LAYERS = 0
     INPUT = 1
@@ -28,8 +28,11 @@ def settled(seed: Seed, device: torch.device) -> Tensor:
     if isinstance(seed, Tensor):
         return seed.clone()
     if seed is not None:
-        signed = (operator.index(seed) + 2**63) % 2**64 - 2**63
-        return torch.full((), signed, dtype=torch.int64, device=device)
+        # An int stays as it is, or torch.compile would make a graph for each value.
+        value = seed if isinstance(seed, int) else operator.index(seed)
+        if abs(value) >= 2**63:
+            value = (value + 2**63) % 2**64 - 2**63
+        return torch.full((), value, dtype=torch.int64, device=device)
     drawn = torch.randint(2**62, (), device=device)
     # Ranks often share one `manual_seed`, to start from the same weights.
     if torch.distributed.is_available() and torch.distributed.is_initialized():

@@ -14,7 +14,7 @@ from torch import Tensor
 from fused_lstm._arrays import dtype_name
 from fused_lstm.torch import _kernels, _unfused
 from fused_lstm.torch._autograd import unfused_gradients
-from fused_lstm.torch._call import SCHEMA, WEIGHTS, Call, Inputs, Results
+from fused_lstm.torch._call import SCHEMA, WEIGHTS, C, Call, H, Inputs, Results, untraced
 
 _CACHE_LINE = 64
 
@@ -37,13 +37,10 @@ def _asked_for(call: Call, results: Sequence[Any]) -> Results:
     return None if call.output == "none" else y, h, c, cells if call.cells else None
 
 
+@untraced
 def _tape_width(device: torch.device, *sizes: int) -> int:
     width: int = _kernels.native_for(torch.empty(0, device=device))[0].tape_width(*sizes)
     return width
-
-
-# What torch.compiler.assume_constant_result does, without its seconds of importing the compiler.
-_tape_width._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _tape_width_for(call: Call, inputs: Inputs) -> int:
@@ -114,7 +111,10 @@ def _differentiate(ctx: Any, *given: Any) -> Any:
     else:
         if not ctx.tape_width:
             tape = _forward(tensors, present, _tape_width_for(call, inputs), *call)[4]
-        found = _spread(_backward(tensors, present, needs, tape, list(upstream), *call), needs)
+        # The tape has the initial state, and a compiled graph may have overwritten the original.
+        kept = [flag and place not in (H, C) for place, flag in enumerate(present)]
+        needed = _backward(_picked(inputs, kept), kept, needs, tape, list(upstream), *call)
+        found = _spread(needed, needs)
     return _picked(found, present), None, None, *[None] * len(call)
 
 

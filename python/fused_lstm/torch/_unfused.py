@@ -138,14 +138,14 @@ class _Walk:
         return state if self.resets is None else torch.where(self.resets[t, :, None], 0, state)
 
     def _drop(self, values: Tensor, purpose: Purpose, place: int) -> Tensor:
-        p = self.call.rates[purpose]
+        p = self.call.rates[purpose.value]
         if p == 0 or not self.call.training:
             return values
         return _scaled(values, self._dropped(p, purpose, place, values.shape[2]), p)
 
     def _held(self, state: Tensor, purpose: Purpose, cell: int) -> Tensor | None:
         """The share of its previous value that zoneout leaves each unit, at each step."""
-        p = self.call.rates[Purpose.ZONEOUT_H]
+        p = self.call.rates[Purpose.ZONEOUT_H.value]
         if p == 0:
             return None
         if not self.call.training:
@@ -159,5 +159,5 @@ class _Walk:
             counters = torch.arange(1, device=self.device)
         else:
             counters = torch.arange(self.steps, device=self.device) + call.step_offset
-        flags: Tensor = dropped_units(p, call.seed, int(purpose), place, streams, counters, units)
+        flags: Tensor = dropped_units(p, call.seed, purpose.value, place, streams, counters, units)
         return flags

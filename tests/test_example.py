@@ -198,6 +198,11 @@ def test_bad_files_are_named_and_left_alone(run, data, tmp_path):
     assert notes.read_text() == "not a checkpoint"
     with pytest.raises(SystemExit, match="has 12 units, not 200"):
         run("--checkpoint", saved, "--config", "small")
+    damaged = tmp_path / "damaged.safetensors"
+    table = Checkpoint.load(saved).model.table
+    damaged.write_bytes(saved.read_bytes().replace(table.tobytes(), (-table).tobytes()))
+    with pytest.raises(SystemExit, match=r"embedding\.weight.*checksum"):
+        run("--checkpoint", damaged)
     with pytest.raises(SystemExit, match="No such file"):
         run("--checkpoint", tmp_path / "absent" / "model.safetensors")
 

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import safe_open
 
 import fused_lstm as fl
 from wordlm.model import Model
@@ -28,11 +27,9 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint":
-        lstm = fl.Weights.load(path, "lstm.")
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if not {*_EXTRA, "vocabulary", "epochs"} <= {*file.keys(), *metadata}:
-                raise ValueError(f"{path} holds an LSTM, but not a language model")
-            table, weight, bias = map(file.get_tensor, _EXTRA)
+        lstm, extra, metadata = fl.Weights.load_checkpoint(path, "lstm.")
+        if not {*_EXTRA, "vocabulary", "epochs"} <= {*extra, *metadata}:
+            raise ValueError(f"{path} holds an LSTM, but not a language model")
+        table, weight, bias = (extra[name] for name in _EXTRA)
         model = Model(table, lstm, Softmax(np.column_stack([weight, bias])))
         return cls(model, metadata["vocabulary"].split(), int(metadata["epochs"]))

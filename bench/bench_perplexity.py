@@ -6,7 +6,7 @@ Needs --checkpoint, written by examples/language_model.py, and the same --data.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pytest
@@ -15,9 +15,11 @@ import torch
 import fused_lstm as fl
 from bench.harness import Row, Table, onnx_model, peers, threads
 from bench.harness.peers import Floats
+from bench.harness.race import relative_error
 from bench.harness.report import Report
 from wordlm import corpus
 from wordlm.checkpoint import Checkpoint
+from wordlm.model import Model
 
 TABLE = Table("perplexity", "Test perplexity, as one stream", ratio=None, unit="")
 STEPS = 256
@@ -64,22 +66,33 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def bench_test_text(
-    report: Report, text: corpus.Corpus, case: str, pytestconfig: pytest.Config
-) -> None:
+@pytest.fixture(scope="module")
+def model(text: corpus.Corpus, pytestconfig: pytest.Config) -> Model:
     if pytestconfig.option.checkpoint is None:
         pytest.skip("needs --checkpoint")
     model, vocabulary, _ = Checkpoint.load(pytestconfig.option.checkpoint)
     assert vocabulary == text.vocabulary, "the checkpoint was trained on another --data"
+    return model
+
+
+@pytest.fixture(scope="module")
+def exact(model: Model, text: corpus.Corpus) -> list[Any]:
+    """The y of each chunk, in float64."""
+    stream = fused(model.lstm, "float64")
+    table: Any = model.table.astype(np.float64)
+    return [stream(table[batch.inputs]) for batch in corpus.batches(text.test, 1, STEPS)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def bench_test_text(
+    report: Report, text: corpus.Corpus, model: Model, exact: list[Any], case: str
+) -> None:
     library, format = CASES[case]
-    stream, exact = library(model.lstm, format), fused(model.lstm.to(dtype="float64"), "float64")
-    loss = error = norm = 0.0
+    stream, loss, ys = library(model.lstm, format), 0.0, []
     for inputs, targets in corpus.batches(text.test, 1, STEPS):
-        x = model.table[inputs]
-        y, truth = stream(x), exact(x.astype(np.float64))
-        loss += model.softmax.loss(y, targets)
-        error += np.square(y - truth).sum()
-        norm += np.square(truth).sum()
-    values = {"perplexity": math.exp(loss / len(text.test)), "error of y": math.sqrt(error / norm)}
-    report.add(TABLE, Row(case, values))
+        ys.append(stream(model.table[inputs]))
+        loss += model.softmax.loss(ys[-1], targets)
+    error = relative_error([np.concatenate(ys)], [np.concatenate(exact)])
+    report.add(
+        TABLE, Row(case, {"perplexity": math.exp(loss / len(text.test)), "error of y": error})
+    )

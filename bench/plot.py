@@ -25,7 +25,7 @@ def plot(results: dict[str, Any]) -> Figure:
     speed_ups = shares[subject] / np.max([shares[peer] for peer in peers], axis=0)
     places, width = np.arange(len(rows)), GROUP / len(names)
 
-    figure = Figure(figsize=(10.5, 4), layout="constrained")
+    figure = Figure(figsize=(11, 4), layout="constrained")
     axes = figure.subplots()
     for n, (name, colour) in enumerate(zip(names, COLOURS, strict=False)):
         left = places - GROUP / 2 + n * width
@@ -36,7 +36,7 @@ def plot(results: dict[str, Any]) -> Figure:
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
     axes.annotate(f"peak: {peak / 1e9:.0f} GFLOP/s", (-0.55, 1.015), fontsize=9)
     axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(0, 1.1), ylabel="share of the measured peak")
-    axes.set_xticks(places, [row["case"] for row in rows], fontsize=9)
+    axes.set_xticks(places, [row["case"] for row in rows], fontsize=8.5)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)
     mean = statistics.geometric_mean(speed_ups)

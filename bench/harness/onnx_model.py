@@ -15,14 +15,8 @@ def build(weights: fl.Weights, steps: int, batch: int) -> ModelProto:
     outputs = [_tensor(f"y{weights.num_layers}", steps, batch, width)]
     constants = {"y_shape": np.array([steps, batch, width], np.int64)}
     nodes = []
-    for n in range(weights.num_layers):
-        cells = weights.cells[n * directions : (n + 1) * directions]
-        constants[f"W{n}"] = np.stack([_reordered(cell.weight_ih) for cell in cells])
-        constants[f"R{n}"] = np.stack([_reordered(cell.weight_hh) for cell in cells])
-        constants[f"B{n}"] = np.zeros((directions, 8 * hidden), np.float32)
-        for row, cell in zip(constants[f"B{n}"], cells, strict=True):
-            for half, bias in zip(np.split(row, 2), (cell.bias_ih, cell.bias_hh), strict=True):
-                half[:] = 0 if bias is None else _reordered(bias)
+    for n, arrays in enumerate(fl.layouts.to_onnx(weights)):
+        constants |= {f"{name}{n}": arrays[name] for name in "WRB"}
         inputs += [_tensor(f"{part}{n}", directions, batch, hidden) for part in "hc"]
         outputs += [_tensor(f"final_{part}{n}", directions, batch, hidden) for part in "hc"]
         nodes.append(
@@ -52,8 +46,3 @@ def by_layer(state: fl.State, layers: int) -> list[NDArray[np.float32]]:
 
 def _tensor(name: str, *shape: int) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-
-
-def _reordered(gates: NDArray[np.float32]) -> NDArray[np.float32]:
-    i, f, g, o = np.split(gates, 4)
-    return np.concatenate([i, o, f, g])

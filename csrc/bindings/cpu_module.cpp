@@ -108,9 +108,22 @@ bool word_dropped(double p, int64_t seed, int scope, int64_t stream, int64_t ste
   return word_is_dropped(Rate(p), seed, Scope(scope), stream, step, word);
 }
 
+py::array_t<std::uint8_t> recycled(int64_t bytes) {
+  return named("fused_lstm", [&] {
+    auto block = std::make_unique<cpu::Block>(cpu::checked_product(bytes, 1));
+    const auto* data = reinterpret_cast<std::uint8_t*>(block->data());
+    const py::capsule owner(block.get(), [](void* held) { delete static_cast<cpu::Block*>(held); });
+    static_cast<void>(block.release());
+    return py::array_t<std::uint8_t>(bytes, data, owner);
+  });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
+  module.def("recycled", recycled);
+  module.def("release_memory", cpu::release_memory);
+  module.attr("LEAST_RECYCLED") = cpu::kLeastRecycled;
   define_operations<CpuBackend>(module);
   module.def("check_weights", check_weights);
   module.def("check_forward", check_forward);

@@ -14,6 +14,9 @@ namespace {
 
 using namespace pybind11::literals;
 
+// Small NumPy results are made directly. Large ones are worth asking the runtime, which recycles.
+constexpr int64_t kLeastThroughPython = 256 << 10;
+
 std::optional<DType> dtype_of(dlpack::TypeCode code, int64_t bits) {
   if (code == dlpack::kFloat && bits == 32) return DType::kFloat32;
   if (code == dlpack::kFloat && bits == 64) return DType::kFloat64;
@@ -165,7 +168,7 @@ View Intake::empty(const char* name, const Shape& shape, DType dtype) {
     if (__builtin_mul_overflow(bytes, shape[axis], &bytes))
       fail(Fault::kMemory, name, " would have shape ", shape, ", which is too large");
   py::object array;
-  if (runtime_.is_none()) {
+  if (runtime_.is_none() && bytes < kLeastThroughPython) {
     const py::dtype type = dtype == DType::kFloat32   ? py::dtype::of<float>()
                            : dtype == DType::kFloat64 ? py::dtype::of<double>()
                                                       : py::dtype(name_of(dtype));
@@ -173,7 +176,10 @@ View Intake::empty(const char* name, const Shape& shape, DType dtype) {
   } else {
     py::tuple sizes(shape.rank);
     for (int axis = 0; axis < shape.rank; ++axis) sizes[axis] = shape[axis];
-    array = runtime_.attr("empty")(sizes, name_of(dtype));
+    const py::object runtime = runtime_.is_none()
+                                   ? py::module_::import("fused_lstm._arrays").attr("NUMPY")
+                                   : py::reinterpret_borrow<py::object>(runtime_);
+    array = runtime.attr("empty")(sizes, name_of(dtype));
   }
   made_.push_back({name, array});
   return view(array, name);

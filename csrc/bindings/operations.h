@@ -14,9 +14,36 @@
 
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <array>
+
 #include "bindings/read.h"
 
 namespace fl::bindings {
+
+// Takes its arguments as CPython passes them, since pybind11 would allocate for this many.
+template <class Backend>
+PyObject* forward(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
+  return named("fused_lstm", [&] {
+    if (count != 9) fail(Fault::kType, "the native forward takes 9 arguments, got ", count);
+    std::array<py::handle, 9> given;
+    std::copy_n(arguments, count, given.begin());
+    const auto [x, weights, state, final_state, options, out, cells, tape, runtime] = given;
+    Intake intake(runtime);
+    Backend backend(intake, runtime);
+    Forward call;
+    std::vector<CellWeights> storage;
+    if (!backend.adopt_packed(weights, call.weights))
+      call.weights = read_weights(intake, weights, storage);
+    read_forward(intake, call, x, state, final_state, options, out, cells, tape);
+    validate(call, !tape.is_none(), Backend::tape_width, intake);
+    backend.forward(call);
+    return py::make_tuple(intake.result("out", out), intake.result("tape", tape)).release().ptr();
+  });
+} catch (const std::exception&) {
+  py::detail::try_translate_exceptions();
+  return nullptr;
+}
 
 template <class Backend>
 void define_operations(py::module_& module) {
@@ -27,21 +54,11 @@ void define_operations(py::module_& module) {
                return Backend::tape_width({0, hidden, projection, layers, directions});
              });
 
-  module.def("forward", [](handle x, handle weights, handle state, handle final_state,
-                           handle options, handle out, handle cells, handle tape, handle runtime) {
-    return named("fused_lstm", [&] {
-      Intake intake(runtime);
-      Backend backend(intake, runtime);
-      Forward call;
-      std::vector<CellWeights> storage;
-      if (!backend.adopt_packed(weights, call.weights))
-        call.weights = read_weights(intake, weights, storage);
-      read_forward(intake, call, x, state, final_state, options, out, cells, tape);
-      validate(call, !tape.is_none(), Backend::tape_width, intake);
-      backend.forward(call);
-      return py::make_tuple(intake.result("out", out), intake.result("tape", tape));
-    });
-  });
+  static PyMethodDef direct[] = {
+      {"forward", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(forward<Backend>)),
+       METH_FASTCALL},
+      {}};
+  if (PyModule_AddFunctions(module.ptr(), direct) != 0) throw py::error_already_set();
 
   module.def("backward", [](handle x, handle weights, handle options, handle tape, handle upstream,
                             handle gradients, handle runtime) {

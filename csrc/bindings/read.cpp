@@ -65,6 +65,7 @@ int read_choice(py::handle value, const char* name, std::initializer_list<const 
 // An integer, taken modulo 2^64, or an int64 array of one element on the call's device.
 Seed read_seed(Intake& intake, py::handle value, const char* name, Device device) {
   if (PyLong_Check(value.ptr())) return {.value = PyLong_AsUnsignedLongLongMask(value.ptr())};
+
   if (!py::hasattr(value, "__dlpack__"))
     fail(Fault::kType, name, " must be an integer or None, got ", shown(value));
   const View seed = intake.view(value, name);
@@ -82,7 +83,8 @@ Tokens read_tokens(Intake& intake, py::handle value) {
   tokens.ids = intake.view(fields.next(), "ids");
   tokens.table = intake.view(fields.next(), "table");
   tokens.rate = read_rate(fields.next(), "p");
-  tokens.seed = read_seed(intake, fields.next(), "seed", tokens.table.device);
+  if (const py::handle seed = fields.next(); tokens.rate || !seed.is_none())
+    tokens.seed = read_seed(intake, seed, "seed", tokens.table.device);
   tokens.scope = Scope(read_choice(fields.next(), "scope", {"sequence", "batch", "token"}));
   if (const py::handle padding = fields.next(); !padding.is_none()) {
     const int64_t index = read_integer(padding, "padding_idx"), rows = tokens.table.shape[0];

@@ -1,43 +1,22 @@
 // Working memory.
 #pragma once
 
-#include <memory>
 #include <vector>
 
-#include "core/base.h"
+#include "cpu/block.h"
 
 namespace fl::cpu {
 
-inline constexpr int64_t kCacheLine = 64;
-
 // Bytes between what different threads write at every step. Sharing no cache line is not enough,
 // since each core's prefetcher reaches into the lines beyond its own.
-inline constexpr int64_t kApart = 1024;
-
-// Memory aligned to a cache line, and on huge pages if it is large.
-class Block {
- public:
-  Block() = default;
-  explicit Block(int64_t bytes);
-  char* data() const { return data_.get(); }
-  int64_t size() const { return data_ ? data_.get_deleter().size : 0; }
-
- private:
-  struct Release {
-    void operator()(char* data) const;
-    int64_t size;
-  };
-  std::unique_ptr<char, Release> data_;
-};
-
-// Asks for huge pages under a caller's array that is about to be written for the first time.
-void prefer_huge_pages(void* data, int64_t bytes);
+inline constexpr int64_t kApart = 8192;
+inline constexpr int64_t kOwnLines = 1024;  // The same for small objects, which start no stream.
 
 // The product of sizes, or a MemoryError if no machine could hold that much.
 int64_t checked_product(int64_t a, int64_t b);
 
-// The scratch of one call, uninitialised. Each thread keeps one block from call to call, so that a
-// repeated call neither allocates nor takes page faults.
+// The scratch of one call, uninitialised. Each thread keeps one block for the smaller pieces from
+// call to call, so that a short call allocates nothing.
 class Arena {
  public:
   Arena();
@@ -67,12 +46,13 @@ class Arena {
  private:
   char* take_bytes(int64_t bytes) {
     bytes = round_up(bytes, kCacheLine);
+    if (bytes >= kHugePage) return take_block(bytes);
     wanted_ += bytes;
-    if (bytes >= block_.size() - used_) return overflow(bytes);
+    if (bytes >= block_.size() - used_) return take_block(bytes);
     used_ += bytes;
     return block_.data() + (used_ - bytes);
   }
-  char* overflow(int64_t bytes);
+  char* take_block(int64_t bytes);
 
   Block block_;
   int64_t used_ = 0, wanted_ = 0;

@@ -45,7 +45,7 @@ struct BackwardCell : CellWalk<T> {
 };
 
 template <class T>
-class alignas(kApart) BackwardSlice {
+class alignas(kOwnLines) BackwardSlice {
  public:
   BackwardSlice(Arena& arena, const Kernels<T>& kernels, const Backward& call, const Plan& plan,
                 int slice)
@@ -180,7 +180,9 @@ class alignas(kApart) BackwardSlice {
     recurrent_.multiply(
         kernels_, {tokens.size(), round_up(outputs_.size(), kernels_.lanes), depth_, lists_.a,
                    dropout.zoneout && !dropout.recurrent ? lists_.init : nullptr, lists_.c, 1, 0,
-                   position % 2 == 1});
+                   position % 2 == 1, nullptr,
+                   position > 0 && slices_ == 1 ? cell.gates.span(cell.step_at(position - 1), rows_)
+                                                : Upcoming{}});
     if (!dropout.recurrent) return;
     for (int64_t r = 0; r < tokens.size(); ++r) {
       const int64_t row = chunk_[tokens.begin + r].row;

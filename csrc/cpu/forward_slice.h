@@ -25,7 +25,7 @@ struct ForwardCell : CellWalk<T> {
 };
 
 template <class T>
-class alignas(kApart) ForwardSlice {
+class alignas(kOwnLines) ForwardSlice {
  public:
   ForwardSlice(Arena& arena, const Kernels<T>& kernels, const Forward& call, const Packed* packed,
                const Plan& plan, int slice)
@@ -122,7 +122,7 @@ class alignas(kApart) ForwardSlice {
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
     operands_.recurrent.multiply(
         kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
-                   position % 2 == 1, scratch_});
+                   position % 2 == 1, scratch_, written_next(cell, t)});
     kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant, operands_.peepholes);
     if (!sizes_.projection) end_step(cell, position);
   }
@@ -168,6 +168,13 @@ class alignas(kApart) ForwardSlice {
     return {operand(w.w_ih, units_, true), operand(w.w_hh, units_, true),
             operand(w.w_hr, outputs_, false), packer.bias(weights_, w, units_),
             packer.peepholes(weights_ + columns_, w.peepholes, units_)};
+  }
+
+  // What the cell is about to write beyond the cache, if that is all this slice's own.
+  Upcoming written_next(const ForwardCell<T>& cell, int64_t t) const {
+    if (units_.size() < sizes_.hidden) return {};
+    if (cell.gates) return cell.gates.span(t, rows_);
+    return cell.y && cell.y.row_stride == sizes_.output() ? cell.y.span(t, rows_) : Upcoming{};
   }
 
   // The part of a row's pre-activations that is the same at every step.

@@ -97,7 +97,7 @@ void Packed::pack(const Weights& weights) {
               matrix_bytes(sizes.output(), gate_columns) +
               matrix_bytes(sizes.hidden, sizes.projection) +
               vector_bytes * (cell.peepholes ? 2 : 1);
-  memory_ = Block(bytes_);
+  memory_ = Block::for_cache(bytes_);
   char* next = memory_.data();
   const auto take = [&](int64_t bytes) { return std::exchange(next, next + bytes); };
 

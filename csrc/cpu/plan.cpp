@@ -10,7 +10,7 @@ struct Forced {
   int threads = 0, unit_slices = 0, chunk_tokens = 0, pack = -1, wavefront = -1;
 } forced;
 
-constexpr int64_t kMostBlockRows = 192;
+constexpr int64_t kMostBlockRows = 192, kResidentBlockRows = 48;
 
 constexpr double kLeastWorthThreads = 4000;  // Cycles.
 
@@ -56,14 +56,15 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   // long ones, since each chunk fetches them again; so do words, to repeat, and weight gradients,
   // which are read and written once per chunk.
   int64_t tokens = 1024;
-  if (model.weight_bytes(plan) < 0.75 * l2) tokens = job.pass == Pass::kBackward ? 192 : 48;
+  const bool resident = model.weight_bytes(plan) < 0.75 * l2;
+  if (resident) tokens = job.pass == Pass::kBackward ? 192 : 48;
   if (call.tokens) tokens = std::max<int64_t>(tokens, 512);
   if (forced.chunk_tokens) tokens = forced.chunk_tokens;
 
   const int64_t rows = std::max<int64_t>(ceil_div(call.batch, plan.batch_slices), 1);
   // With lengths a slice may hold more rows than its share.
-  plan.block_rows =
-      std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens, kMostBlockRows});
+  plan.block_rows = std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens,
+                              resident ? kResidentBlockRows : kMostBlockRows});
   const int64_t steps = std::max<int64_t>(call.steps, 1);
   plan.chunk_steps =
       std::min(std::max<int64_t>(tokens / std::min(rows, plan.block_rows), 1), steps);
@@ -113,6 +114,7 @@ Plan plan(const Lstm& call, const Job& job) {
   if (threads > 1 || forced.unit_slices) divide_among_threads(plan, model, call, threads);
   divide_among_caches(plan, model, call, job);
   consider_wavefront(plan, model, call, job, threads);
+  plan.forced = forced.threads > 0;
   return plan;
 }
 
@@ -134,7 +136,7 @@ const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& ar
 
 TeamShape plan_copy(int64_t bytes) {
   constexpr int64_t kBytesPerThread = 128 << 10;  // Takes about as long as a fork.
-  if (forced.threads) return {forced.threads, 1};
+  if (forced.threads) return {forced.threads, 1, true};
   if (bytes < 2 * kBytesPerThread) return {};
   return {static_cast<int>(std::min<int64_t>(bytes / kBytesPerThread, max_threads())), 1};
 }

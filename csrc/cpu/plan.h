@@ -13,7 +13,7 @@ namespace fl::cpu {
 // In a wavefront, crews take layers instead, each one window behind the crew below.
 struct Plan {
   TeamShape team() const {
-    return {layer_crews ? layer_crews : direction_crews * batch_slices, unit_slices};
+    return {layer_crews ? layer_crews : direction_crews * batch_slices, unit_slices, forced};
   }
   int batch_slice(int crew) const {
     return layer_crews ? 0 : direction_crews == 2 ? crew / 2 : crew;
@@ -29,6 +29,7 @@ struct Plan {
   int64_t chunk_steps = 1;   // Their inputs are projected in one product.
   int64_t window_steps = 1;  // Go through all layers before the next, which bounds the memory.
   bool pack = true;          // Whether plain weights are worth packing.
+  bool forced = false;
 };
 
 enum class Pass { kInference, kRecording, kBackward };

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/view.h"
+#include "cpu/kernels.h"
 #include "cpu/range.h"
 
 namespace fl::cpu {
@@ -64,6 +65,11 @@ struct Sequence {
   explicit operator bool() const { return data != nullptr; }
   Strided<T> operator()(int64_t t, int64_t row) const {
     return {data + ((t - first_step) * step_stride + row * row_stride), stride};
+  }
+
+  // The memory of some adjacent rows.
+  Upcoming span(int64_t t, Range rows) const {
+    return {(*this)(t, rows.begin).data, rows.size() * row_stride * int64_t{sizeof(T)}};
   }
 
   T* data = nullptr;

@@ -167,7 +167,7 @@ void run_team(TeamShape shape, Arena& arena, Poll poll, void (*program)(void*, W
   Team team{shape, poll};
   if (shape.size() == 1) {
     run_alone(team, program, context);
-  } else if (ledger.in_debt()) {
+  } else if (ledger.in_debt() && !shape.insists) {
     const int64_t start = now_ns();
     run_alone(team, program, context);
     ledger.record_alone(now_ns() - start);

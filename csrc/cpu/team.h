@@ -20,10 +20,11 @@ namespace fl::cpu {
 struct TeamShape {
   int size() const { return crews * slices; }
   int crews = 1, slices = 1;
+  bool insists = false;  // On threads even where they do not pay, for tests.
 };
 
 // A ticket orders phases across a call: the job in the high bits, its phase in the low 36.
-struct alignas(kApart) Ticket {
+struct alignas(kOwnLines) Ticket {
   std::atomic<uint64_t> value = 0;
 };
 

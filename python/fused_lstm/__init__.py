@@ -1,6 +1,7 @@
 """A whole multi-step LSTM in one native call, and an embedding fused with word-type dropout."""
 
 from fused_lstm import layouts
+from fused_lstm._cpu import release_memory
 from fused_lstm._embedding import SparseGradient, embedding_dropout, embedding_dropout_vjp
 from fused_lstm._info import Info, info
 from fused_lstm._lstm import Gradients, fused_lstm, fused_lstm_vjp
@@ -23,4 +24,5 @@ __all__ = [
     "fused_lstm_vjp",
     "info",
     "layouts",
+    "release_memory",
 ]

@@ -1,9 +1,12 @@
 """What differs between kinds of array: where they live, and how to make more of them."""
 
+import math
 import sys
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from fused_lstm import _cpu
 
 Array: TypeAlias = Any
 """A NumPy array, a CuPy array, or anything else that speaks DLPack."""
@@ -33,7 +36,10 @@ class Runtime:
         return np
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Array:
-        return self.xp.empty(shape, dtype)
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        if nbytes < _cpu.LEAST_RECYCLED:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, _cpu.recycled(nbytes))
 
     def zeros(self, shape: tuple[int, ...], dtype: str) -> Array:
         array = self.empty(shape, dtype)
@@ -137,7 +143,7 @@ def as_indices(value: Any, name: str, runtime: Runtime, copy: bool = False) -> A
         return None
     array = _as_array(value, name, "int64")
     if isinstance(array, np.ndarray):  # Spelling out a NumPy dtype takes microseconds.
-        if array is value and array.dtype in _NUMPY_INDICES and array.flags.aligned:
+        if array is value and array.dtype in NUMPY_INDICES and array.flags.aligned:
             return array.copy() if copy else array
         copy = True
     dtype = dtype_name(array) if hasattr(array, "dtype") else "int64"
@@ -159,4 +165,4 @@ def as_flags(value: Any, name: str, runtime: Runtime, copy: bool = False) -> Arr
     return _placed(array, value, "bool", runtime, copy)
 
 
-_NUMPY_INDICES = (np.dtype("int64"), np.dtype("int32"))
+NUMPY_INDICES = (np.dtype("int64"), np.dtype("int32"))

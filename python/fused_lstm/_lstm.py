@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import Array, Runtime, as_flags, as_indices, runtime_of
+from fused_lstm._arrays import NUMPY_INDICES, Array, Runtime, as_flags, as_indices, runtime_of
 from fused_lstm._autograd_guard import guard_autograd
 from fused_lstm._embedding import SparseGradient, prepared
 from fused_lstm._native import GradientBuffers, Options, Upstream, backend
 from fused_lstm._options import Dropout, Output, Tokens, settled
 from fused_lstm._state import State
 from fused_lstm._weights import PackedWeights, Weights
+
+_BOOL = np.dtype(bool)
 
 
 class Gradients(NamedTuple):
@@ -93,7 +95,14 @@ def fused_lstm(
     elif type(final_state) is list:
         final_state = tuple(final_state)
     pairs: Any = state, final_state
-    if type(x) is np.ndarray and slots is lengths is mask is reset is dropout is None:
+    if (
+        (type(x) is np.ndarray or (type(x) is Tokens and _native_takes(x)))
+        and (slots is None or (type(slots) is np.ndarray and slots.dtype in NUMPY_INDICES))
+        and (lengths is None or (type(lengths) is np.ndarray and lengths.dtype in NUMPY_INDICES))
+        and (mask is None or (type(mask) is np.ndarray and mask.dtype is _BOOL))
+        and (reset is None or (type(reset) is np.ndarray and reset.dtype is _BOOL))
+        and (dropout is None or (type(dropout) is Dropout and type(dropout.seed) is int))
+    ):
         y, _ = _cpu.forward(x, native_weights, pairs[0], pairs[1], options, out, cells, None, None)
         if final_state is not None and type(final_state[0]) is not np.ndarray:
             guard_autograd((final_state, out, cells))
@@ -178,6 +187,15 @@ def _native_weights(weights: Weights | PackedWeights) -> Any:
     except AttributeError:
         kind = type(weights).__name__
         raise TypeError(f"weights must be Weights or packed weights, got {kind}") from None
+
+
+def _native_takes(tokens: Tokens) -> bool:
+    ids, table, p, seed, _, _ = tokens
+    return (
+        type(ids) is type(table) is np.ndarray
+        and ids.dtype in NUMPY_INDICES
+        and (type(seed) is int or (seed is None and type(p) is float and p == 0))
+    )
 
 
 def _pair(state: Sequence[Array] | None) -> Any:

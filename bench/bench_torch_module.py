@@ -20,6 +20,7 @@ INFERENCE = Table("torch-inference", "float32 inference through the module", 2.2
 TRAINING = Table("torch-training", "float32 forward and backward through the module", 2.2, 1.4)
 STREAMING = Table("torch-training-streams", "The same, on shapes made for inference", worst=1.0)
 WHOLE_STEP = Table("torch-whole-step", "A whole training step around the module", worst=1.0)
+NARROW = Table("torch-bfloat16", "Inference through a bfloat16 module", format="bfloat16")
 PACKED = Table("torch-packed", "Forward and backward on a PackedSequence", worst=1.0)
 CELL = Table("torch-cell", "One step of LSTMCell", worst=1.0)
 FRAME = Table("torch-frame", "One frame of vad-step: at most 10 µs more is the goal", ratio="cost")
@@ -35,7 +36,7 @@ def _mode(gradients: bool, onednn: bool = True) -> Iterator[None]:
 
 
 def _arrays(result: Any) -> list[Any]:
-    return [tensor.numpy(force=True) for tensor in tree_leaves(result)]
+    return [tensor.double().numpy(force=True) for tensor in tree_leaves(result)]
 
 
 def _contenders(
@@ -65,6 +66,14 @@ def bench_inference(compare: Compare, shape: Shape) -> None:
     race = _contenders(stock, lambda lstm: partial(lstm, *arguments), False, shape.steps <= 4)
     row = compare(INFERENCE, shape.name, *race, expected=problem.expected, flops=shape.flops)
     row.floor = floor.inference(shape)
+
+
+def bench_bfloat16(compare: Compare, shape: Shape) -> None:
+    problem = peers.Problem(shape)
+    arguments = problem.tensors(torch.bfloat16)
+    stock = peers.torch_module(problem.weights, torch.bfloat16).eval()
+    race = _contenders(stock, lambda lstm: partial(lstm, *arguments), False, shape.steps <= 4)
+    compare(NARROW, shape.name, *race, expected=problem.expected, tolerance=0.05)
 
 
 def _gradients(lstm: nn.Module, x: Tensor, state: Any, dy: Tensor) -> Any:

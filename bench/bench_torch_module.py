@@ -127,9 +127,9 @@ def bench_whole_step(compare: Compare, shape: Shape) -> None:
     compare(WHOLE_STEP, shape.name, *_contenders(_Classifier(shape), work, True, shape.steps <= 4))
 
 
-@pytest.mark.shapes(keep=lambda shape: shape.trained and shape.batch > 1 and shape.flops < 2e10)
+@pytest.mark.shapes(keep=lambda shape: shape.trained and shape.batch > 1 and shape.flops < 5e9)
 def bench_packed(compare: Compare, shape: Shape) -> None:
-    """Lengths are spread evenly from 1 to the maximum."""
+    """Lengths are spread evenly from 1 to the maximum. Large shapes take PyTorch minutes."""
     lengths = torch.linspace(1, shape.steps, shape.batch).long()
     x = pack_padded_sequence(torch.tensor(shape.x()), lengths, enforce_sorted=False)
     x.data.requires_grad_()

@@ -5,6 +5,8 @@ import inspect
 import io
 import subprocess
 import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -401,6 +403,37 @@ def test_more_than_65535_steps():
     tail = stock(x[-200:])[0][-10:]
     assert_same(y[-10:], tail)
     assert_same(*(torch.autograd.grad(part.sum(), x)[0] for part in (y[-10:], tail)))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_more_than_2_to_the_31_elements():
+    stock, fused = twins("LSTM", 2**15, 1, dtype=torch.float32)
+    x = (torch.randn(2**15) / 200).expand(2**16 + 1, 1, -1)
+    assert_same(fused(x)[0][-1], stock(x[:300])[0][-1], rtol=0, atol=1e-4)
+
+
+def test_threads_share_a_module():
+    stock, fused = twins("LSTM", 3, 4)
+    inputs = [randn(steps, 2, 3) for steps in range(1, 9)] * 10
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(partial(with_gradients, fused), inputs))
+    assert_same(found, [with_gradients(stock, x) for x in inputs])
+
+
+def test_a_graph_is_freed_without_the_garbage_collector():
+    module, saved = flt.LSTM(3, 4, 2, dropout=0.1), []
+
+    def keep(tensor):
+        saved.append(weakref.ref(copied := tensor.detach()))
+        return copied
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        results = module(X, module.zero_state(2), inplace=True)
+    assert all(reference() is not None for reference in saved)
+    del results
+    assert saved
+    assert all(reference() is None for reference in saved)
 
 
 def test_the_package_alone_does_not_import_torch():

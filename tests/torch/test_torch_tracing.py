@@ -70,6 +70,24 @@ def test_opcheck(place, plain):
         )
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_gpu_gets_16_bits_a_float32_cell_state_and_a_seed_of_its_own(autocast, request):
+    """On fake tensors, so it needs no GPU."""
+    module = flt.LSTM(3, 4, 2, dropout=0.5, device="meta")
+    like = {"device": "cuda:0", "dtype": torch.float32 if autocast else torch.float16}
+    request.addfinalizer(lambda: torch.set_autocast_enabled("cuda", False))
+    torch.set_autocast_enabled("cuda", autocast)
+    with torch._subclasses.FakeTensorMode(), torch.no_grad(), Recording() as recording:
+        weights = {name: torch.empty(p.shape, **like) for name, p in module.named_parameters()}
+        x, h, c = (torch.empty(2, 2, size, **like) for size in (3, 4, 4))
+        results = torch.func.functional_call(module, weights, (x, (h, c)))
+    tensors, _, _, *fields = recording.calls["fused_lstm::lstm"][1]
+    call = flt._call.Call(*fields)
+    assert [t.dtype for t in tensors[:4]] == [torch.half, torch.half, torch.float, torch.half]
+    assert (call.seed.device, call.precision) == (x.device, "rnn")
+    assert {(t.dtype, t.device) for t in floats(results)} == {(torch.half, x.device)}
+
+
 @on_each_device
 def test_one_compiled_graph_serves_every_length_and_batch(place):
     stock, fused = twins("LSTM", 3, 4, 2, bidirectional=True, batch_first=True, device=place)

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from fused_lstm._options import Tokens
 from fused_lstm.torch import _kernels, _unfused
-from fused_lstm.torch._call import WEIGHTS, C, Call, H, Inputs, Pair, Results
+from fused_lstm.torch._call import WEIGHTS, C, Call, H, Inputs, Pair, Results, X
 
 
 def kernel_suffices(upstream: Sequence[Tensor | None]) -> bool:
     """Not for a gradient that is differentiated again, nor for a batch of them under vmap."""
     if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
         return False
-    return all(gradient is None or torch._C._has_storage(gradient) for gradient in upstream)
+    return all(map(torch._C._has_storage, [g for g in upstream if g is not None]))
 
 
 def unfused_gradients(
@@ -46,11 +46,11 @@ def unfused_gradients(
 
 def _readable(upstream: Sequence[Tensor | None]) -> Any:
     """Autograd has lazy zeros and lazy negation, which DLPack cannot describe."""
-    return tuple(None if g is None or g._is_zerotensor() else g.resolve_neg() for g in upstream)
+    return tuple([None if g is None or g._is_zerotensor() else g.resolve_neg() for g in upstream])
 
 
 def _with_tokens(tokens: Tokens | None, inputs: Inputs) -> Inputs:
-    return inputs if tokens is None else (tokens._replace(table=inputs[0]), *inputs[1:])
+    return inputs if tokens is None else (tokens._replace(table=inputs[X]), *inputs[1:])
 
 
 def _gradients(
@@ -111,7 +111,7 @@ def one_step(inputs: Inputs) -> Inputs:
 
 def step(call: Call, inputs: Inputs, record: bool) -> tuple[Tensor, Tensor, Any]:
     """`_kernels.forward` for x, h and c without their first axis. The results are not views."""
-    x, weight_hh = inputs[0], inputs[WEIGHTS + 1]
+    x, weight_hh = inputs[X], inputs[WEIGHTS + 1]
     h = x.new_empty(x.shape[0], weight_hh.shape[1])
     c = torch.empty_like(h)
     sequence = one_step(inputs)
@@ -134,12 +134,10 @@ class FusedLstmCell(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         tape, *inputs = ctx.saved_tensors
-        dh, dc = (None if gradient is None else gradient[None] for gradient in upstream)
+        dh, dc = [None if gradient is None else gradient[None] for gradient in upstream]
         needs = ctx.needs_input_grad[1:]
         found = _gradients(ctx.call, None, one_step(inputs), tape, (None, dh, dc, None), needs)
-        for index in range(WEIGHTS):
-            found[index] = None if found[index] is None else found[index].squeeze(0)
-        return None, *found
+        return None, *[None if g is None else g[0] for g in found[:WEIGHTS]], *found[WEIGHTS:]
 
 
 class FusedEmbedding(torch.autograd.Function):

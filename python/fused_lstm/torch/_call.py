@@ -70,6 +70,12 @@ def untraced(function: Function) -> Function:
     return function
 
 
+def by_cell(weights: Sequence[Any]) -> list[Any]:
+    """A plain tuple of the fields of `CellWeights` for each cell."""
+    flat = tuple(weights)
+    return [flat[start : start + CELL_FIELDS] for start in range(0, len(flat), CELL_FIELDS)]
+
+
 def steps_and_batch(x: Tensor | Tokens, batch_first: bool) -> tuple[int, int]:
     shape = x.ids.shape if isinstance(x, Tokens) else x.shape
     return (shape[1], shape[0]) if batch_first else (shape[0], shape[1])

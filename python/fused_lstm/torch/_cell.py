@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fused_lstm.torch import _arguments, _autograd, _dispatch, _recording, _shortcut
 from fused_lstm.torch._arguments import CellExtras, check_supported, check_tensor, checked_state
-from fused_lstm.torch._call import WEIGHTS, Call, Inputs, Pair
+from fused_lstm.torch._call import C, Call, H, Inputs, Pair
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", None, None)
 _STEP = Call(precision="matmul", output="none")
@@ -75,7 +75,7 @@ class LSTMCell(nn.LSTMCell):
                 extras[name] = torch.as_tensor(extras[name])[None]
         inplace = extras.get("inplace", False)
         if inplace:
-            _arguments.check_carried(*inputs[WEIGHTS - 2 : WEIGHTS])
+            _arguments.check_carried(inputs[H], inputs[C])
         call, inputs = _arguments.with_extras(
             _STEP, _autograd.one_step(inputs), self.training, 0.0, output="none", **extras
         )

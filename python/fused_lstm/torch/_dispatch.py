@@ -1,9 +1,8 @@
 """Chooses how a checked call runs, and casts at the boundary.
 
-eager, no gradient             the kernel
-eager, with a gradient         the kernel in an autograd.Function
-traced, or a tensor subclass   the kernel as a custom operator
-torch.func, forward mode       ordinary operations
+- Eager: the kernel, inside an autograd.Function if there is a gradient.
+- Traced, or on a tensor subclass: the kernel as a custom operator.
+- Under torch.func or in forward mode: ordinary operations.
 """
 
 from typing import Any

@@ -15,6 +15,7 @@ from fused_lstm._native import backend
 from fused_lstm._options import Tokens
 from fused_lstm.torch._call import (
     CELL_FIELDS,
+    STATIC,
     WEIGHTS,
     C,
     Call,
@@ -24,6 +25,7 @@ from fused_lstm.torch._call import (
     Results,
     SparseTokens,
     X,
+    by_cell,
     steps_and_batch,
 )
 
@@ -43,11 +45,6 @@ def allows_tf32(precision: str) -> bool:
     elif precision == "matmul":
         precision = torch.backends.cuda.matmul.fp32_precision
     return precision == "tf32"
-
-
-def _cells(inputs: Inputs) -> list[tuple[Any, ...]]:
-    starts = range(WEIGHTS, len(inputs), CELL_FIELDS)
-    return [tuple(inputs[start : start + CELL_FIELDS]) for start in starts]
 
 
 def _options(call: Call, static: Tensor | None, on_gpu: bool) -> tuple[Any, ...]:
@@ -131,7 +128,7 @@ def forward(
     native, runtime = native_for(first)
     native.forward(
         x,
-        (_cells(inputs), call.directions),
+        (by_cell(inputs[WEIGHTS:]), call.directions),
         None if h is None else (h, c),
         (final_h, final_c),
         _options(call, static, first.is_cuda),
@@ -156,15 +153,17 @@ def _forward_gathered(call: Call, inputs: Inputs, tape: Tensor | None, slots: Te
 
 def empty_gradients(inputs: Inputs, batch: int, needs: Sequence[bool]) -> list[Any]:
     """Laid out as the `Inputs`. The kernel computes all weights or none, and so for h and c."""
+    x, static = inputs[:H]
     gradients: list[Any] = [
-        tensor.new_empty(tensor.shape) if needed else None
-        for tensor, needed in zip(inputs[:H], needs, strict=False)
+        x.new_empty(*x.shape) if needs[X] else None,
+        static.new_empty(*static.shape) if needs[STATIC] else None,
     ]
     gradients += _empty_state(inputs, batch) if needs[H] or needs[C] else (None, None)
     learns = any(needs[WEIGHTS:])
-    for weight in inputs[WEIGHTS:]:
-        gradients.append(torch.empty_like(weight) if learns and weight is not None else None)
-    return gradients
+    return gradients + [
+        torch.empty_like(weight) if learns and weight is not None else None
+        for weight in inputs[WEIGHTS:]
+    ]
 
 
 def backward(
@@ -174,16 +173,18 @@ def backward(
     x, static, _, _, first = inputs[: WEIGHTS + 1]
     native, runtime = native_for(first)
     dtable = SparseGradient(x, runtime) if needs[X] and isinstance(x, Tokens) else None
-    gradients = empty_gradients(inputs, tape.shape[1], (needs[X] and not dtable, *needs[1:]))
+    gradients = empty_gradients(inputs, tape.shape[1], (False, *needs[1:]) if dtable else needs)
     dx, dstatic, dh, dc, dfirst = gradients[: WEIGHTS + 1]
     buffers = (
         dtable.buffers if dtable else dx,
-        None if dfirst is None else _cells(gradients),
+        None if dfirst is None else by_cell(gradients[WEIGHTS:]),
         None if dh is None else (dh, dc),
         dstatic,
     )
     options = _options(call, static, first.is_cuda)
-    native.backward(x, (_cells(inputs), call.directions), options, tape, upstream, buffers, runtime)
+    native.backward(
+        x, (by_cell(inputs[WEIGHTS:]), call.directions), options, tape, upstream, buffers, runtime
+    )
     if dtable:
         gradients[X] = _table_gradient(x, dtable)
     return gradients

@@ -101,6 +101,8 @@ class LSTM(nn.RNNBase):
             if results is not None:
                 return results
         if isinstance(input, Tokens):
+            if not isinstance(input.ids, Tensor):
+                input = input._replace(ids=torch.as_tensor(input.ids, device=weights[0].device))
             if input.ids.dim() != 2 or input.table.dim() != 2:
                 ranks = f"{input.ids.dim()}D and {input.table.dim()}D"
                 raise ValueError(f"Tokens must have 2D ids and a 2D table, got {ranks}")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fused_lstm import _cpu
 from fused_lstm._native import Options
-from fused_lstm.torch._call import CELL_FIELDS
+from fused_lstm.torch._call import by_cell
 from fused_lstm.torch._dispatch import is_eager
 
 _IN_PLACE = {"inplace": True}
@@ -32,7 +32,7 @@ def applies(x: Any, extras: Any) -> bool:
 def lstm(module: Any, x: Any, hx: Any, weights: list[Any], inplace: bool) -> Any:
     batch_first, directions = module.batch_first, 2 if module.bidirectional else 1
     output = module.proj_size or module.hidden_size
-    cells: Any = [*zip(*[iter(weights)] * CELL_FIELDS)]  # noqa: B905
+    cells = by_cell(weights)
     try:
         steps, batch, _ = x.shape
         width = directions * output

@@ -13,12 +13,12 @@ from torch.nn import functional
 from fused_lstm._native import CellWeights
 from fused_lstm._options import Tokens
 from fused_lstm.torch._call import (
-    CELL_FIELDS,
     WEIGHTS,
     Call,
     Inputs,
     Results,
     SparseTokens,
+    by_cell,
     steps_and_batch,
     swapped,
     timeline,
@@ -73,8 +73,7 @@ class _Walk:
 
     def run(self, inputs: Inputs) -> Results:
         call, (x, static, h, c) = self.call, inputs[:WEIGHTS]
-        starts = range(WEIGHTS, len(inputs), CELL_FIELDS)
-        weights = [CellWeights(*inputs[start : start + CELL_FIELDS]) for start in starts]
+        weights = [CellWeights(*cell) for cell in by_cell(inputs[WEIGHTS:])]
         if h is None:
             gates, output = weights[0].weight_hh.shape
             h, c = (x.new_zeros(len(weights), self.batch, size) for size in (output, gates // 4))

@@ -1,6 +1,6 @@
 """A model of fused_lstm.keras layers against the same of stock layers, on $KERAS_BACKEND or JAX.
 
-The times are those of `predict_on_batch` and `train_on_batch`, so they include Keras's own work
+Most times are those of `predict_on_batch` and `train_on_batch`, so they include Keras's own work
 for each call, and in training the loss and a step of SGD.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
+import jax
 import keras
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from bench.harness import Compare, Contender, Shape, Table
 BACKEND = keras.backend.backend()
 GOAL = 2.0 if BACKEND == "jax" else None
 INFERENCE = Table(f"keras-{BACKEND}-inference", f"Keras on {BACKEND}, predict_on_batch", mean=GOAL)
+LAYERS = Table("keras-jax-layers", "Keras on jax, the layers under jax.jit", mean=GOAL)
 TRAINING = Table(f"keras-{BACKEND}-training", f"Keras on {BACKEND}, train_on_batch", mean=GOAL)
 DROPOUT = Table(f"keras-{BACKEND}-dropout", f"Keras on {BACKEND}, training with recurrent_dropout")
 
@@ -49,6 +51,21 @@ def bench_inference(compare: Compare, shape: Shape) -> None:
     )
     expected = fl.fused_lstm(x.astype(float), shape.weights().to(dtype=float), batch_first=True)
     compare(INFERENCE, shape.name, ours, [stock], expected=[expected], flops=shape.flops)
+
+
+@pytest.mark.skipif(BACKEND != "jax", reason="stateless_call under jax.jit")
+def bench_layers(compare: Compare, shape: Shape) -> None:
+    """The layers alone, without what `predict_on_batch` adds to both sides."""
+    x = jax.device_put(shape.x().swapaxes(0, 1))
+
+    def contender(name: str, model: Any) -> Contender:
+        function = jax.jit(model.stateless_call)
+        variables = model.trainable_variables, model.non_trainable_variables
+        values = [[variable.value for variable in group] for group in variables]
+        return Contender(name, lambda: [function(*values, x)[0].block_until_ready()])
+
+    ours, stock = (contender(name, model) for name, model in models(shape))
+    compare(LAYERS, shape.name, ours, [stock], expected=stock.call(), flops=shape.flops)
 
 
 def training(shape: Shape, **settings: Any) -> list[Contender]:

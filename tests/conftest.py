@@ -6,6 +6,7 @@ from devices import Cpu, Device
 from fused_lstm import _cpu
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ["JAX_NUM_CPU_DEVICES"] = "3"  # For shard_map.
 
 DEVICES = [pytest.param(Cpu(isa), id=isa) for isa in _cpu.instruction_sets()]
 

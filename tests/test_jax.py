@@ -206,6 +206,28 @@ def test_vmap_over_models_seeds_and_gradients():
         assert_close(jax.tree.map(lambda leaf: np.asarray(leaf)[1], results), both(*second))
 
 
+def test_shard_map_sums_the_gradients_of_replicated_weights():
+    def local(table, weights, ids):
+        x = fused.embedding_dropout(ids, table, 0, batch_first=False)
+        return loss_of(fused.fused_lstm)(x, weights)
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:BATCH], "rows")
+    assert mesh.size == BATCH
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P(), jax.P(None, "rows")), out_specs=jax.P())
+    def sharded(*arguments):
+        return jax.lax.psum(local(*arguments), "rows")
+
+    assert_close(*(jax.jit(jax.grad(f, (0, 1)))(TABLE, WEIGHTS, IDS) for f in (sharded, local)))
+
+
+def test_weights_are_a_pytree_of_anything():
+    assert "weight_hh=(24, 6)" in repr(jax.tree.map(np.shape, WEIGHTS))
+    path, _ = jax.tree.leaves_with_path(WEIGHTS)[5]
+    assert jax.tree_util.keystr(path) == ".cells[1].weight_hh"
+    assert jax.tree.map(np.float64, WEIGHTS).dtype == "float64"
+
+
 def test_flax_parameters_can_be_trained_in_their_own_layout():
     weights = fl.Weights.random(INPUT, HIDDEN, biases=1, seed=0)
     in_flax = jax.grad(loss_of(lambda cells: fused.fused_lstm(X, layouts.from_flax(cells))))

@@ -135,6 +135,14 @@ def test_other_settings_use_the_loop_of_keras(native_calls, settings):
     assert not native_calls
 
 
+def test_a_mask_reaches_through_a_stack():
+    layers = [fused.LSTM(UNITS, return_sequences=True), fused.LSTM(UNITS)]
+    for layer in layers:
+        layer.supports_masking = True
+    model = keras.Sequential([fused.EmbeddingDropout(9, INPUT, mask_zero=True), *layers])
+    assert_close(model(np.array([[0, 1, 0, 2, 0]])), model(np.array([[1, 2]])), 1e-7)
+
+
 def test_unfused(native_calls):
     ours, stock = pair()
     with fused.unfused():
@@ -266,8 +274,11 @@ if BACKEND == "tensorflow":
 
         ours, stock = pair()
         assert_close(tf.function(ours, jit_compile=True)(X), stock(X))
+        model = keras.Sequential([keras.Input(X.shape[1:]), ours])
+        with pytest.raises(ValueError, match=r"use `with fused_lstm\.keras\.unfused"):
+            model.export(tmp_path, verbose=False)
         with fused.unfused():
-            keras.Sequential([keras.Input(X.shape[1:]), ours]).export(tmp_path, verbose=False)
+            model.export(tmp_path, verbose=False)
         exported = tf.saved_model.load(tmp_path)
         assert_close(exported.serve(X), stock(X))
         assert not native_calls

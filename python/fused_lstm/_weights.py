@@ -157,6 +157,11 @@ class Weights(_Model):
         traced = is_jax(first) and isinstance(first, sys.modules["jax"].core.Tracer)
         return NUMPY if traced else runtime_of(first)
 
+    def __repr__(self) -> str:
+        if getattr(self.cells[0].weight_ih, "ndim", None) == 2:
+            return super().__repr__()
+        return f"Weights({self.cells})"  # As after jax.tree.map(jnp.shape, weights).
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.cells, self.bidirectional)
 

@@ -11,7 +11,7 @@ from fused_lstm._arrays import NUMPY, Array
 from fused_lstm._embedding import SparseGradient
 from fused_lstm._options import Scope, Seed, Tokens
 from fused_lstm._weights import stand_in
-from fused_lstm.jax._host import host_call, indices, integer, widened, words
+from fused_lstm.jax._host import host_call, indices, integer, varying_together, widened, words
 
 
 class Settings(NamedTuple):
@@ -52,7 +52,8 @@ def write_dense(dtable: np.ndarray, gradient: SparseGradient) -> None:
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _run(settings: Settings, batch_first: bool, table: Array, ids: Array, seed: Array) -> Any:
-    return _embed(settings, batch_first, widened(table), ids, seed).astype(table.dtype)
+    arguments = varying_together((widened(table), ids, seed))
+    return _embed(settings, batch_first, *arguments).astype(table.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -61,7 +62,7 @@ def _embed(settings: Settings, batch_first: bool, table: Array, ids: Array, seed
         _cpu.embed(settings.tokens(*arguments), batch_first, x, None)
 
     # Embedding no ids at all refuses bad arguments here, while JAX traces.
-    no_ids = np.empty([0] * ids.ndim, ids.dtype)
+    no_ids = stand_in(ids)[:0] if ids.ndim == 2 else stand_in(ids)
     _cpu.embed(settings.tokens(no_ids, stand_in(table), None), batch_first, None, None)
     x = jax.ShapeDtypeStruct((*ids.shape, table.shape[1]), table.dtype)
     return host_call(kernel, x, (ids, table, seed))

@@ -25,8 +25,22 @@ def host_call(kernel: Callable[[Any, Any], None], results: Any, arguments: Any) 
             argument_tree.unflatten(map(np.asarray, inputs)),
         )
 
-    return result_tree.unflatten(
-        buffer_callback(callback, shapes, vmap_method="sequential")(*leaves)
+    outputs = buffer_callback(callback, shapes, vmap_method="sequential")(*leaves)
+    return result_tree.unflatten(varying_together(outputs, leaves))
+
+
+def varying_together(tree: Any, others: Any = ()) -> Any:
+    """Under `shard_map`, marks each leaf as varying across every mesh axis that any leaf does.
+
+    JAX's own operations do this, and it is what sums the gradient of replicated weights.
+    """
+
+    def varying(leaf: Array) -> frozenset[Any]:
+        return frozenset(jax.typeof(leaf).mat.varying)
+
+    axes = frozenset().union(*map(varying, jax.tree.leaves((tree, others))))
+    return jax.tree.map(
+        lambda leaf: jax.lax.pcast(leaf, tuple(axes - varying(leaf)), to="varying"), tree
     )
 
 

@@ -14,7 +14,7 @@ from fused_lstm._weights import PackedWeights, Weights
 from fused_lstm.jax import _primitive
 from fused_lstm.jax._call import Inputs, Outputs, Settings
 from fused_lstm.jax._embedding import Settings as TokenSettings
-from fused_lstm.jax._host import indices, widened, words
+from fused_lstm.jax._host import indices, varying_together, widened, words
 
 
 def _unflatten(directions: int, children: Any) -> Weights:
@@ -101,7 +101,7 @@ def fused_lstm(
 @partial(jax.jit, static_argnums=0)
 def run(settings: Settings, inputs: Inputs) -> Outputs:
     """Computes in at least float32. `y` has the dtype of `x`, and a given state keeps its own."""
-    y, h, c, cells = _primitive.lstm(settings, jax.tree.map(widened, inputs))
+    y, h, c, cells = _primitive.lstm(settings, varying_together(jax.tree.map(widened, inputs)))
     dtype = jnp.result_type(inputs.table if settings.tokens else inputs.x)
     h_dtype, c_dtype = map(jnp.result_type, inputs.state or (dtype, c))
     return Outputs(

@@ -70,6 +70,15 @@ def backend_for(tensor: Array) -> Backend | None:
     return backend
 
 
+class RefusesFusedExport:
+    """TensorFlow would write a SavedModel that runs in no other process."""
+
+    def _trackable_children(self: Any, save_type: str = "checkpoint", **kwargs: Any) -> Any:
+        if save_type == "savedmodel" and not self.supports_jit and backend_for(None):
+            raise ValueError(f"to export {self.name!r}, use `with fused_lstm.keras.unfused():`")
+        return super()._trackable_children(save_type, **kwargs)  # type: ignore[misc]
+
+
 def widened(tensor: Array, compute_dtype: str) -> Array:
     """A tensor or variable as float32, or as float64 in a float64 layer. None stays None."""
     if tensor is None:

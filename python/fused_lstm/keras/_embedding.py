@@ -7,11 +7,11 @@ from keras import ops
 
 from fused_lstm._arrays import Array
 from fused_lstm._options import Scope
-from fused_lstm.keras._backend import NAME, backend_for, widened
+from fused_lstm.keras._backend import NAME, RefusesFusedExport, backend_for, widened
 
 
 @keras.saving.register_keras_serializable(package="fused_lstm")
-class EmbeddingDropout(keras.layers.Embedding):
+class EmbeddingDropout(RefusesFusedExport, keras.layers.Embedding):
     """`keras.layers.Embedding` that drops whole word types in training.
 
     Args:

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def can_run(tensor: Array) -> bool:
-    return jax.default_backend() == "cpu"
+    """Symbolic sizes mean an export, which cannot hold a call into Python."""
+    return jax.default_backend() == "cpu" and not any(map(jax.export.is_symbolic_dim, tensor.shape))
 
 
 def lstm(

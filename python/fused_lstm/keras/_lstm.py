@@ -7,11 +7,11 @@ from keras import ops
 
 from fused_lstm._arrays import Array
 from fused_lstm._options import Dropout, Output
-from fused_lstm.keras._backend import NAME, Backend, Call, backend_for, widened
+from fused_lstm.keras._backend import NAME, Backend, Call, RefusesFusedExport, backend_for, widened
 
 
 @keras.saving.register_keras_serializable(package="fused_lstm")
-class LSTM(keras.layers.LSTM):
+class LSTM(RefusesFusedExport, keras.layers.LSTM):
     """`keras.layers.LSTM`, with the same arguments and weights, and its loop in one native call.
 
     Under `recurrent_dropout` the four gates share each dropout mask, where Keras draws four.

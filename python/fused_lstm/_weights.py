@@ -198,7 +198,7 @@ class Weights(_Model):
             raise type(error)(f"seed {seed!r} cannot seed NumPy's generator: {error}") from None
 
         def draw(*shape: int) -> Array:
-            return rng.uniform(-bound, bound, shape).astype(dtype)
+            return rng.uniform(-float(bound), float(bound), shape).astype(dtype)
 
         gates, output = 4 * hidden_size, proj_size or hidden_size
         directions = 2 if bidirectional else 1

@@ -81,8 +81,8 @@ void gather(const Embedding& call) {
 
 template <class T>
 void update(const RowUpdate& call) {
-  const auto& [rows, values, counted] = call.update;
-  const int64_t count = *counted.at<int64_t>(), features = values.shape[1];
+  const View &rows = call.update.rows, &values = call.update.values;
+  const int64_t count = *call.update.count.at<int64_t>(), features = values.shape[1];
   if (count < 0 || count > rows.shape[0])
     fail(Fault::kValue, "count must be between 0 and ", rows.shape[0], ", got ", count);
   for (int64_t n = 0, previous = -1; n < count; previous = *rows.at<int64_t>(n++)) {

@@ -13,7 +13,9 @@ from processes import ROOT, TESTS, execute
 
 CHECKS = ROOT / "build" / "checks"
 # These need nothing but NumPy, and start no process of their own.
-KERNEL_TESTS = ["test_lstm.py", "test_embedding.py", "test_low_precision.py", "test_extremes.py"]
+KERNEL_TESTS = [
+    f"test_{name}.py" for name in ("lstm", "embedding", "low_precision", "extremes", "bounds")
+]
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="written for x86-64 hosts")
 
@@ -95,7 +97,9 @@ def test_sanitizers():
     flags = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
     site = build("sanitizers", f"CMAKE_CXX_FLAGS={flags}", "CMAKE_CXX_FLAGS_RELEASE=-O1 -g1")
     runtimes = [execute("c++", f"-print-file-name=lib{n}.so").strip() for n in ("asan", "stdc++")]
-    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    # Fresh memory is filled with NaN, so that a result which depends on it is wrong.
+    options = "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=100000000"
+    environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
     # With pytest's default capture, a sanitizer's report would die with the process.
     run_tests("--capture=sys", "test_bad_input.py", effort=5, PYTHONPATH=site, **environment)
     run_tests("--capture=sys", *KERNEL_TESTS, PYTHONPATH=site, **environment)

@@ -138,7 +138,7 @@ def test_a_containers_cpu_quota_limits_the_threads(files, threads, tmp_path):
 @isolated()
 def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind):
     """Counted in CPU time, which a loaded machine does not stretch."""
-    hidden, steps = {"one thread": (8, 10**9), "two threads": (512, 10**7)}.get(kind, (2048, 3000))
+    hidden, steps = {"one thread": (8, 10**9), "two threads": (512, 10**7)}.get(kind, (2048, 1000))
     shapes = {"weight_ih": (4 * hidden, 1), "weight_hh": (4 * hidden, hidden)}
     arrays = {key: np.full(shape, 1e-4, np.float32) for key, shape in shapes.items()}
     weights = fl.Weights.from_state_dict(arrays)
@@ -146,7 +146,7 @@ def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind
     function = fl.fused_lstm_vjp if kind == "recording" else fl.fused_lstm
     call = functools.partial(function, x, weights, state, output="last")
     if kind == "backward":
-        y, backward = fl.fused_lstm_vjp(x[:1000], weights, output="last")
+        y, backward = fl.fused_lstm_vjp(x[:500], weights, output="last")
         call = functools.partial(backward, y)
 
     signal.signal(signal.SIGPROF, signal.default_int_handler)
@@ -154,7 +154,7 @@ def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind
     signal.setitimer(signal.ITIMER_PROF, 0.2)
     with pytest.raises(KeyboardInterrupt):
         call()
-    assert time.thread_time() - start < 1.2
+    assert time.thread_time() - start < 0.2 + 0.5
     assert not any(part.any() for part in state)
     check(CPU, LARGE, backward=True)
 

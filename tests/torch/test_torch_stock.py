@@ -26,6 +26,7 @@ from torch_support import (
     with_gradients,
 )
 
+import fused_lstm as fl
 import fused_lstm.torch as flt
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -101,9 +102,20 @@ def test_same_arguments_initial_values_and_repr(kind):
     assert actual == [pair for pair in expected if pair[0] != "mode"]
 
 
-def test_results_have_the_stock_layout_and_may_be_edited():
+def test_recycled_memory_is_not_reused_while_a_result_holds_it():
+    stock, fused = twins("LSTM", 96, 96, batch_first=True)
+    fused.weight_hh_l0.data = fused.weight_hh_l0.data.T.contiguous().T
+    inputs = [randn(40, 10, 96) for _ in range(3)]
+    found = [with_gradients(fused, x) for x in inputs]
+    assert found[0][0][0].nbytes >= fl._cpu.LEAST_RECYCLED
+    assert [g.stride() for g in found[0][1][1:]] == [p.stride() for p in fused.parameters()]
+    assert_same(found, [with_gradients(stock, x) for x in inputs])
+
+
+@pytest.mark.parametrize("batch", [2, 2000])
+def test_results_have_the_stock_layout_and_may_be_edited(batch):
     stock, fused = twins("LSTM", 5, 7, batch_first=True)
-    x = randn(2, 3, 5)
+    x = randn(batch, 3, 5)
     assert [t.stride() for t in floats(fused(x))] == [t.stride() for t in floats(stock(x))]
     y, (h, c) = fused(x)
     h.detach_(), c.zero_()

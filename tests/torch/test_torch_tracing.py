@@ -92,7 +92,7 @@ def test_a_gpu_gets_16_bits_a_float32_cell_state_and_a_seed_of_its_own(autocast,
 def test_one_compiled_graph_serves_every_length_and_batch(place):
     stock, fused = twins("LSTM", 3, 4, 2, bidirectional=True, batch_first=True, device=place)
     compiled = torch.compile(fused, fullgraph=True, dynamic=True)
-    for steps, batch in ((7, 5), (2, 9), (30, 2)):
+    for steps, batch in ((7, 5), (2, 9), (30, 200)):
         x = randn(batch, steps, 3, device=place)
         hx = randn(4, batch, 4, device=place), randn(4, batch, 4, device=place)
         with torch.compiler.set_stance("default" if steps == 7 else "fail_on_recompile"):

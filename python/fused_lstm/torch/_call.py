@@ -9,6 +9,9 @@ from torch import Tensor
 from fused_lstm._native import CellWeights
 from fused_lstm._options import Output, Tokens
 
+PLAIN = (Tensor, torch.nn.Parameter)
+"""The types of tensor that hold their own elements and intercept no operator."""
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Pair: TypeAlias = tuple[Tensor, Tensor]
 

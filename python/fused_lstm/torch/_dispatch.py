@@ -14,9 +14,7 @@ from torch.autograd import forward_ad
 from fused_lstm._options import Tokens
 from fused_lstm.torch import _kernels, _operators, _unfused
 from fused_lstm.torch._autograd import FusedEmbedding, FusedLstm, gathered
-from fused_lstm.torch._call import WEIGHTS, C, Call, H, Inputs, Results, X
-
-_PLAIN = (Tensor, torch.nn.Parameter)
+from fused_lstm.torch._call import PLAIN, WEIGHTS, C, Call, H, Inputs, Results, X
 
 
 def _is_transformed() -> bool:
@@ -26,7 +24,7 @@ def _is_transformed() -> bool:
 def is_eager(tensor: Tensor) -> bool:
     """Whether the tensor has memory to read, and nothing is listening for operators."""
     return not (
-        type(tensor) not in _PLAIN
+        type(tensor) not in PLAIN
         or torch.compiler.is_compiling()
         or tensor.is_meta
         or tensor.is_neg()
@@ -150,7 +148,7 @@ def _check_apart(h: Tensor, c: Tensor) -> None:
     shared = any(
         n > 1 and not step for t in (h, c) for n, step in zip(t.shape, t.stride(), strict=True)
     )
-    if not torch.compiler.is_compiling() and type(h) in _PLAIN:
+    if not torch.compiler.is_compiling() and type(h) in PLAIN:
         shared |= h.data_ptr() == c.data_ptr() != 0
     if shared:
         raise ValueError("hx is written in place but its elements overlap each other")

@@ -13,6 +13,7 @@ from fused_lstm._arrays import Runtime, runtime_of
 from fused_lstm._embedding import SparseGradient
 from fused_lstm._native import backend
 from fused_lstm._options import Tokens
+from fused_lstm.torch import _memory
 from fused_lstm.torch._call import (
     CELL_FIELDS,
     STATIC,
@@ -61,13 +62,6 @@ def _options(call: Call, static: Tensor | None, on_gpu: bool) -> tuple[Any, ...]
     )  # fmt: skip
 
 
-def _empty_wide(like: Tensor, *shape: int) -> Tensor:
-    """In the dtype of the cell state."""
-    if like.itemsize > 2:
-        return like.new_empty(*shape)
-    return like.new_empty(shape, dtype=torch.float32)
-
-
 def _empty_state(inputs: Inputs, batch: int) -> Pair:
     if inputs[H] is not None and inputs[H].is_contiguous() and inputs[C].is_contiguous():
         return torch.empty_like(inputs[H]), torch.empty_like(inputs[C])
@@ -75,7 +69,7 @@ def _empty_state(inputs: Inputs, batch: int) -> Pair:
     gates, output = weight_hh.shape
     cells = (len(inputs) - WEIGHTS) // CELL_FIELDS
     h = weight_hh.new_empty(cells, batch, output)
-    return h, _empty_wide(weight_hh, cells, batch, gates // 4)
+    return h, _memory.empty_wide(weight_hh, cells, batch, gates // 4)
 
 
 def tape_sizes(call: Call, inputs: Inputs) -> tuple[int, int, int, int]:
@@ -90,7 +84,7 @@ def empty_tape(call: Call, inputs: Inputs, width: int | None = None) -> Tensor:
     steps, batch = steps_and_batch(inputs[X], call.batch_first)
     if width is None:
         width = native_for(weight)[0].tape_width(*tape_sizes(call, inputs))
-    return _empty_wide(weight, steps + 1, batch, width)
+    return _memory.empty_wide(weight, steps + 1, batch, width)
 
 
 def empty_results(
@@ -105,11 +99,11 @@ def empty_results(
         width = call.directions * output
         if call.output == "last":
             y = weight_hh.new_empty(batch, width)
-        elif call.batch_first:  # Time-major in memory, as `nn.LSTM` returns it.
-            y = weight_hh.new_empty_strided((batch, steps, width), (width, batch * width, 1))
         else:
-            y = weight_hh.new_empty(steps, batch, width)
-    cells = _empty_wide(weight_hh, steps, h.shape[0], batch, gates // 4) if call.cells else None
+            y = _memory.empty_output(weight_hh, steps, batch, width, call.batch_first)
+    cells = (
+        _memory.empty_wide(weight_hh, steps, h.shape[0], batch, gates // 4) if call.cells else None
+    )
     return y, h, c, cells
 
 
@@ -155,13 +149,13 @@ def empty_gradients(inputs: Inputs, batch: int, needs: Sequence[bool]) -> list[A
     """Laid out as the `Inputs`. The kernel computes all weights or none, and so for h and c."""
     x, static = inputs[:H]
     gradients: list[Any] = [
-        x.new_empty(*x.shape) if needs[X] else None,
+        _memory.empty(x, *x.shape) if needs[X] else None,
         static.new_empty(*static.shape) if needs[STATIC] else None,
     ]
     gradients += _empty_state(inputs, batch) if needs[H] or needs[C] else (None, None)
     learns = any(needs[WEIGHTS:])
     return gradients + [
-        torch.empty_like(weight) if learns and weight is not None else None
+        _memory.empty_like(weight) if learns and weight is not None else None
         for weight in inputs[WEIGHTS:]
     ]
 

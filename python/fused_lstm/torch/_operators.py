@@ -7,16 +7,12 @@ and a flag for each place. An empty tensor stands for a result that is absent.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fused_lstm._arrays import dtype_name
 from fused_lstm.torch import _kernels, _unfused
 from fused_lstm.torch._autograd import unfused_gradients
 from fused_lstm.torch._call import SCHEMA, WEIGHTS, C, Call, H, Inputs, Results, untraced
-
-_CACHE_LINE = 64
 
 
 def _spread(values: Sequence[Any], present: Sequence[bool]) -> list[Any]:
@@ -48,16 +44,6 @@ def _tape_width_for(call: Call, inputs: Inputs) -> int:
     return _tape_width(inputs[WEIGHTS].device, *_kernels.tape_sizes(call, inputs))
 
 
-def _zeroed(tape: Tensor) -> Tensor:
-    """The kernel skips a tape's padding, and an operator must return the same bits each time."""
-    if not tape.is_cpu:
-        return tape.zero_()
-    # Unlike torch.zeros, calloc does not touch fresh pages. The layout depends on the alignment.
-    spare = np.zeros(tape.nbytes + _CACHE_LINE, np.uint8)
-    aligned = spare[-spare.ctypes.data % _CACHE_LINE :][: tape.nbytes]
-    return torch.from_numpy(aligned.view(dtype_name(tape)).reshape(tape.shape))
-
-
 @torch.library.custom_op(
     "fused_lstm::lstm",
     mutates_args=(),
@@ -66,7 +52,8 @@ def _zeroed(tape: Tensor) -> Tensor:
 )
 def _forward(tensors: list[Tensor], present: list[bool], tape_width: int, *fields: Any) -> Any:
     call, inputs = Call(*fields), _spread(tensors, present)
-    tape = _zeroed(_kernels.empty_tape(call, inputs, tape_width)) if tape_width else None
+    # The kernel skips a tape's padding, and an operator must return the same bits each time.
+    tape = _kernels.empty_tape(call, inputs, tape_width).zero_() if tape_width else None
     return _filled((*_kernels.forward(call, inputs, tape), tape), tensors[0])
 
 

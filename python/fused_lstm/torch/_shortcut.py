@@ -13,6 +13,7 @@ from fused_lstm import _cpu
 from fused_lstm._native import Options
 from fused_lstm.torch._call import by_cell
 from fused_lstm.torch._dispatch import is_eager
+from fused_lstm.torch._memory import empty_output
 
 _IN_PLACE = {"inplace": True}
 _SEQUENCE = {order: Options(batch_first=order) for order in (False, True)}
@@ -35,12 +36,9 @@ def lstm(module: Any, x: Any, hx: Any, weights: list[Any], inplace: bool) -> Any
     cells = by_cell(weights)
     try:
         steps, batch, _ = x.shape
-        width = directions * output
         if batch_first:
             batch, steps = steps, batch
-            y = x.new_empty_strided((batch, steps, width), (width, batch * width, 1))
-        else:
-            y = x.new_empty(steps, batch, width)
+        y = empty_output(x, steps, batch, directions * output, batch_first)
         if steps == 0 or (hx is None and inplace):
             return None
         if inplace:

@@ -94,12 +94,13 @@ def test_without_openmp():
 @pytest.mark.slow
 def test_sanitizers():
     """The effort makes 10,000 cases of bad input."""
-    flags = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+    flags = "-fsanitize=address,undefined,float-cast-overflow"
     site = build("sanitizers", f"CMAKE_CXX_FLAGS={flags}", "CMAKE_CXX_FLAGS_RELEASE=-O1 -g1")
     runtimes = [execute("c++", f"-print-file-name=lib{n}.so").strip() for n in ("asan", "stdc++")]
     # Fresh memory is filled with NaN, so that a result which depends on it is wrong.
     options = "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=100000000"
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": options}
+    environment["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
     # With pytest's default capture, a sanitizer's report would die with the process.
     run_tests("--capture=sys", "test_bad_input.py", effort=5, PYTHONPATH=site, **environment)
     run_tests("--capture=sys", *KERNEL_TESTS, PYTHONPATH=site, **environment)

@@ -69,7 +69,7 @@ struct View {
     return static_cast<T*>(data) + (i * strides[0] + j * strides[1] + k * strides[2]);
   }
 
-  FL_INLINE int64_t inner_stride() const { return strides[shape.rank - 1]; }
+  FL_INLINE int64_t inner_stride() const { return shape.rank ? strides[shape.rank - 1] : 0; }
 
   void swap_leading_axes();
 

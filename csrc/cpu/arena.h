@@ -46,7 +46,7 @@ class Arena {
  private:
   char* take_bytes(int64_t bytes) {
     bytes = round_up(bytes, kCacheLine);
-    if (bytes >= kHugePage) return take_block(bytes);
+    if (kSanitized || bytes >= kHugePage) return take_block(bytes);
     wanted_ += bytes;
     if (bytes >= block_.size() - used_) return take_block(bytes);
     used_ += bytes;

@@ -122,7 +122,7 @@ Pool& pool = *new Pool;  // Never freed, since arrays may outlive static destruc
 
 Block::Block(int64_t bytes) {
   bytes = round_up(std::max<int64_t>(bytes, 1), kCacheLine);
-  const Span span = bytes < kLeastRecycled
+  const Span span = kSanitized || bytes < kLeastRecycled
                         ? Span{static_cast<char*>(std::aligned_alloc(kCacheLine, bytes)), bytes}
                         : pool.take(bytes);
   if (!span.data) fail(Fault::kMemory, "could not allocate ", bytes, " bytes");
@@ -130,7 +130,7 @@ Block::Block(int64_t bytes) {
 }
 
 void Block::Release::operator()(char* data) const {
-  size < kLeastRecycled ? std::free(data) : pool.give({data, size});
+  kSanitized || size < kLeastRecycled ? std::free(data) : pool.give({data, size});
 }
 
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {

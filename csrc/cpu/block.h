@@ -14,6 +14,13 @@ namespace fl::cpu {
 inline constexpr int64_t kCacheLine = 64, kHugePage = 2 << 20;
 inline constexpr int64_t kLeastRecycled = 256 << 10;  // Below this, malloc does as well.
 
+// AddressSanitizer sees the ends only of what comes from malloc, so under it every piece does.
+#ifdef __SANITIZE_ADDRESS__
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
 // Uninitialised, aligned to a cache line, and on huge pages where it covers any.
 class Block {
  public:

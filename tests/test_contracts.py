@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from cases import OPTIONS, Case, build, draw
+from devices import Cpu
 from processes import execute
 from tester import assert_close, assert_same_bits, named_gradients, put, run, run_on, seeds
 
@@ -100,6 +101,27 @@ def test_the_same_call_gives_the_same_bits(device):
     for seed in seeds(device, 8):
         case = draw(device, seed, sometimes=OPTIONS)
         assert_same_bits(*(run_on(device, case, backward=True) for _ in range(2)))
+
+
+@pytest.mark.parametrize("pack", [None, "own", "bfloat16", "int8"])
+@pytest.mark.parametrize("isa", _cpu.instruction_sets())
+def test_forward_gives_the_same_bits_however_its_work_is_split(isa, pack):
+    """Its plan follows a measured latency, and so may differ from one run to the next."""
+    cpu = Cpu(isa)
+    for seed in seeds(cpu, 8):
+        case = draw(cpu, seed, sometimes=OPTIONS)
+        case = case.but(hidden=cpu.depths[seed % 6], layers=1) if seed % 8 == 0 else case
+        if pack:
+            case = (
+                case.but(pack=case.dtype) if pack == "own" else case.but(pack=pack, dtype="float32")
+            )
+        rng, backward = np.random.default_rng(seed), case.differentiable and seed % 3 == 0
+        cases = [case.but(plan=(cpu.draw_plan(rng) or {}) | {"pack": seed % 2}) for _ in range(4)]
+        with cpu.selected():
+            first, *others = (run_on(cpu, each, backward) for each in cases)
+        for each, other in zip(cases[1:], others, strict=True):
+            for name in (name for name in first if not name.startswith("grads")):
+                np.testing.assert_array_equal(other[name], first[name], f"{name} of {each}")
 
 
 def test_a_fresh_seed_is_drawn_for_each_call_and_reused_by_backward(device):

@@ -96,6 +96,22 @@ def test_training_memory_grows_in_proportion():
     assert peak_growth(steps=500, batch=200, train=True) <= 11 * base
 
 
+@isolated()
+def test_freed_results_wait_for_reuse_until_they_are_released():
+    weights = fl.Weights.random(1, 64, seed=0)
+    kept = fl.fused_lstm(ones(100, 64, 1), weights)
+    expected, before = kept.copy(), status("VmRSS")
+    for steps in [*range(100, 1001, 100), *range(1000, 0, -100)]:
+        fl.fused_lstm(-ones(steps, 64, 1), weights)
+    largest = 10 * kept.nbytes
+    assert status("VmHWM") <= before + largest + 6 * MIB
+
+    fl.fused_lstm(ones(1000, 64, 1), weights)
+    fl.release_memory()
+    assert status("VmRSS") <= before + 6 * MIB
+    np.testing.assert_array_equal(kept, expected)
+
+
 def test_offsets_past_2_to_the_31(tmp_path):
     """Rows far apart in a sparse file, of which only a few pages ever exist."""
     memory = np.memmap(tmp_path / "sparse", np.float32, "w+", shape=(3, 2**30 + 64))

@@ -35,10 +35,12 @@ def lstm(module: Any, x: Any, hx: Any, weights: list[Any], inplace: bool) -> Any
     output = module.proj_size or module.hidden_size
     cells = by_cell(weights)
     try:
-        steps, batch, _ = x.shape
-        if batch_first:
-            batch, steps = steps, batch
-        y = empty_output(x, steps, batch, directions * output, batch_first)
+        first, second, _ = x.shape
+        steps, batch = (second, first) if batch_first else (first, second)
+        if steps == 1:
+            y = x.new_empty(first, second, directions * output)
+        else:
+            y = empty_output(x, steps, batch, directions * output, batch_first)
         if steps == 0 or (hx is None and inplace):
             return None
         if inplace:

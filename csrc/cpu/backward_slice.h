@@ -74,6 +74,7 @@ class alignas(kOwnLines) BackwardSlice {
     dh_ = matrix(rows, outputs_.size());
     dc_ = matrix(rows, units_.size());
     fresh_ = matrix(rows, std::max(units_.size(), outputs_.size()));
+    if (slices_ > 1) dz_step_ = matrix(rows, depth_ + kMaxLanes);
     if (call.dropout.zoneout) dc_kept_ = matrix(rows, units_.size());
     if (sizes_.projection) unprojected_ = matrix(tokens, units_.size());
     spare_ = arena.take<T>(std::max({sizes_.hidden, sizes_.output(), call.static_features()}));
@@ -173,6 +174,7 @@ class alignas(kOwnLines) BackwardSlice {
     const Dropout& dropout = call_.dropout;
     for (int64_t r = 0; r < tokens.size(); ++r) {
       lists_.a[r] = cell.shared.dz[tokens.begin + r];
+      if (slices_ > 1) lists_.a[r] = fetched(dz_step_[r], lists_.a[r], depth_);
       lists_.init[r] = lists_.c[r] =
           dropout.recurrent ? fresh_[r] : dh_of(chunk_[tokens.begin + r].row);
     }
@@ -356,7 +358,7 @@ class alignas(kOwnLines) BackwardSlice {
   Operand<T> recurrent_, input_, static_, projection_;
   T *w_hh_, *w_ih_, *w_static_, *w_hr_;  // Their panels.
   Matrix<T> dh_, dc_;                    // Carried, by row of the block.
-  Matrix<T> fresh_, dc_kept_;            // By token of the step.
+  Matrix<T> fresh_, dc_kept_, dz_step_;  // By token of the step.
   Matrix<T> unprojected_;                // By token of the chunk.
   T *spare_, *bias_, *dz_panel_, *inputs_;
 };

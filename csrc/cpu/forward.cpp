@@ -14,7 +14,7 @@ class ForwardPass {
       : call_(call),
         sizes_(call.weights.sizes),
         timeline_(call.timeline()),
-        kernels_(packed ? *packed->cells<T>().kernels : kernels<T>()),
+        kernels_(packed ? packed->kernels<T>() : kernels<T>()),
         plan_(plan(call, job(packed))),
         edges_(batch_edges(plan_, timeline_, arena_)),
         state_(arena_, call, timeline_, plan_, edges_, kernels_.lanes) {

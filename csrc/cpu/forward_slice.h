@@ -34,6 +34,7 @@ class alignas(kOwnLines) ForwardSlice {
         sizes_(call.weights.sizes),
         packed_(packed),
         pack_(plan.pack),
+        shares_cell_(plan.unit_slices > 1),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
         outputs_(sizes_.projection
                      ? share(sizes_.projection, slice, plan.unit_slices, kernels.panel())
@@ -46,11 +47,14 @@ class alignas(kOwnLines) ForwardSlice {
         z_(arena.take<T>(plan.block_rows, columns_)),
         spare_pitch_(padded(std::max({sizes_.hidden, sizes_.output(), call.static_features()}))) {
     if (call.static_features() > 0) static_ = arena.take<T>(plan.block_rows, columns_);
-    if (static_ || call.dropout.recurrent || call.dropout.zoneout)
+    if (static_ || shares_cell_ || call.dropout.recurrent || call.dropout.zoneout)
       spare_ = arena.take<T>(plan.block_rows, spare_pitch_);
     if (packed) {
       if (packed->format() != Format::kFull)
-        scratch_ = arena.take<char>(product_scratch(plan.chunk_tokens()));
+        scratch_ = arena.take<char>(
+            plan.chunk_tokens(),
+            product_scratch(std::max({sizes_.input, sizes_.width(), sizes_.hidden})));
+      if (plan.copies_packed) copy_ = arena.take<char>(packed->most_cell_bytes());
       return;
     }
     int64_t most = 0;
@@ -66,7 +70,7 @@ class alignas(kOwnLines) ForwardSlice {
     c_ = c;
     if (std::exchange(operands_of_, cell.index) != cell.index &&
         units_.size() + outputs_.size() > 0)
-      operands_ = packed_ ? from_packed(packed_->cells<T>().operands[cell.index])
+      operands_ = packed_ ? from_packed(packed_->operands<T>(cell.index, copy_))
                           : from_arrays(call_.weights.cells[cell.index]);
     if (cell.static_features == 0) return;
     for (int64_t r = 0; r < rows.size(); ++r) {
@@ -108,6 +112,8 @@ class alignas(kOwnLines) ForwardSlice {
       if (dropout.recurrent) {
         cell.masks.recurrent(spare(r), lists_.a[r], nullptr, row, {0, sizes_.output()});
         lists_.a[r] = spare(r);
+      } else if (shares_cell_) {
+        lists_.a[r] = fetched(spare(r), lists_.a[r], sizes_.output());
       }
       T* c = c_(0, row).data;
       T* h = sizes_.projection ? cell.unprojected(0, r).data : cell.h_at(position + 1, row);
@@ -172,7 +178,7 @@ class alignas(kOwnLines) ForwardSlice {
 
   // What the cell is about to write beyond the cache, if that is all this slice's own.
   Upcoming written_next(const ForwardCell<T>& cell, int64_t t) const {
-    if (units_.size() < sizes_.hidden) return {};
+    if (shares_cell_) return {};
     if (cell.gates) return cell.gates.span(t, rows_);
     return cell.y && cell.y.row_stride == sizes_.output() ? cell.y.span(t, rows_) : Upcoming{};
   }
@@ -229,7 +235,7 @@ class alignas(kOwnLines) ForwardSlice {
   const Forward& call_;
   const Sizes& sizes_;
   const Packed* packed_;
-  bool pack_;
+  bool pack_, shares_cell_;
   Range units_, outputs_;  // Of c and of h.
   int64_t columns_;        // Of the gates.
   Range rows_;
@@ -246,6 +252,7 @@ class alignas(kOwnLines) ForwardSlice {
   T* spare_ = nullptr;   // [rows, spare_pitch]
   T* weights_ = nullptr;
   char* scratch_ = nullptr;
+  char* copy_ = nullptr;
 };
 
 }  // namespace fl::cpu

@@ -24,8 +24,9 @@ inline constexpr int kMaxLanes = 16;
 enum class Format { kFull, kBFloat16, kFloat16, kInt8 };
 inline constexpr int kFormats = 4;
 
-// Products take k in blocks of this many, so that a panel's share, 256 KB at most, stays in L2.
-inline constexpr int64_t kDepthBlock = 1024;
+// Products take k in blocks of at most this many, so that two blocks of a panel, 256 KB, stay in
+// L2.
+inline constexpr int64_t kDepthBlock = 512;
 
 struct Panels {
   const char* data;
@@ -60,11 +61,13 @@ struct Product {
   int64_t a_step = 1;  // Other than 1 only for Format::kFull in panels.
   int64_t first_k = 0;
   bool descending = false;  // Visit the panels last to first.
-  void* scratch = nullptr;  // product_scratch(rows) bytes, for formats that convert A.
+  void* scratch = nullptr;  // rows * product_scratch(depth) bytes, for formats that convert A.
   Upcoming upcoming = {};
 };
 
-FL_INLINE constexpr int64_t product_scratch(int64_t rows) { return rows * (2 * kDepthBlock + 192); }
+FL_INLINE constexpr int64_t product_scratch(int64_t depth) {
+  return 2 * depth + (depth / kDepthBlock + 1) * 384;
+}
 
 template <class T>
 struct ProductKernel {

@@ -126,6 +126,7 @@ void Packed::pack(const Weights& weights) {
 
   Cells<T>& cells = cells_.emplace<Cells<T>>(Cells<T>{&kernels, {}});
   const Range units{0, sizes.hidden};
+  edges_.push_back(next);
   for (const CellWeights& cell : weights.cells) {
     CellOperands<T>& operands = cells.operands.emplace_back();
     operands.bias = packer.bias(reinterpret_cast<T*>(take(vector_bytes)), cell, units);
@@ -135,6 +136,8 @@ void Packed::pack(const Weights& weights) {
     if (cell.peepholes)
       operands.peepholes =
           packer.peepholes(reinterpret_cast<T*>(take(vector_bytes)), cell.peepholes, units);
+    most_cell_bytes_ = std::max<int64_t>(most_cell_bytes_, next - edges_.back());
+    edges_.push_back(next);
   }
 }
 

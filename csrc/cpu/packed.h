@@ -12,12 +12,6 @@ namespace fl::cpu {
 // Immutable. It keeps to the instruction set that was in use when it was made.
 class Packed {
  public:
-  template <class T>
-  struct Cells {
-    const Kernels<T>* kernels;
-    std::vector<CellOperands<T>> operands;  // Each for all units.
-  };
-
   // `format` is the name of the weights' dtype, or for float32 that of a narrow Format.
   Packed(const Weights& weights, const std::string& format);
 
@@ -25,19 +19,46 @@ class Packed {
   Format format() const { return format_; }
   int64_t bytes() const { return bytes_; }
 
+  int64_t most_cell_bytes() const { return most_cell_bytes_; }
+
   template <class T>
-  const Cells<T>& cells() const {
-    return std::get<Cells<T>>(cells_);
+  const Kernels<T>& kernels() const {
+    return *std::get<Cells<T>>(cells_).kernels;
+  }
+
+  // For all units of a cell. Unless `copy` is null, they are copied there first.
+  template <class T>
+  CellOperands<T> operands(int64_t cell, char* copy) const {
+    const CellOperands<T>& own = std::get<Cells<T>>(cells_).operands[cell];
+    if (!copy) return own;
+    std::copy(edges_[cell], edges_[cell + 1], copy);
+    const auto moved = [&]<class P>(const P* at) {
+      return at ? reinterpret_cast<const P*>(copy +
+                                             (reinterpret_cast<const char*>(at) - edges_[cell]))
+                : at;
+    };
+    const auto operand = [&](const Operand<T>& from) {
+      return Operand<T>{{moved(from.panels.data), from.panels.stride, moved(from.panels.scales)},
+                        format_};
+    };
+    return {operand(own.input), operand(own.recurrent), operand(own.projection), moved(own.bias),
+            moved(own.peepholes)};
   }
 
  private:
+  template <class T>
+  struct Cells {
+    const Kernels<T>* kernels;
+    std::vector<CellOperands<T>> operands;
+  };
   template <class T>
   void pack(const Weights& weights);
 
   Weights weights_;
   Format format_;
   Block memory_;
-  int64_t bytes_ = 0;
+  int64_t bytes_ = 0, most_cell_bytes_ = 0;
+  std::vector<const char*> edges_;  // Where each cell starts, then the end.
   std::variant<Cells<float>, Cells<double>> cells_;
 };
 

@@ -57,7 +57,7 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   // which are read and written once per chunk.
   int64_t tokens = 1024;
   const bool resident = model.weight_bytes(plan) < 0.75 * l2;
-  if (resident) tokens = job.pass == Pass::kBackward ? 192 : 48;
+  if (resident) tokens = job.pass == Pass::kBackward ? 384 : 48;
   if (call.tokens) tokens = std::max<int64_t>(tokens, 512);
   if (forced.chunk_tokens) tokens = forced.chunk_tokens;
 
@@ -76,6 +76,10 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
         forced.chunk_tokens ? 2 * tokens : std::max<int64_t>(1000, 4 * sizes.hidden);
     plan.window_steps = std::min(steps, std::max(ceil_div(window, rows), plan.chunk_steps));
   }
+
+  // Lines that distant cores share are evicted by their directory, however much room L2 has.
+  plan.copies_packed = job.packed && plan.batch_slices > 1 && plan.unit_slices == 1 && resident &&
+                       (forced.threads || rows * plan.window_steps >= 256 * job.group);
 }
 
 void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, const Job& job,

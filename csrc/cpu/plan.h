@@ -26,9 +26,10 @@ struct Plan {
   int direction_crews = 1, batch_slices = 1, unit_slices = 1;
   int layer_crews = 0;  // Not 0 for a wavefront.
   int64_t block_rows = 1;
-  int64_t chunk_steps = 1;   // Their inputs are projected in one product.
-  int64_t window_steps = 1;  // Go through all layers before the next, which bounds the memory.
-  bool pack = true;          // Whether plain weights are worth packing.
+  int64_t chunk_steps = 1;     // Their inputs are projected in one product.
+  int64_t window_steps = 1;    // Go through all layers before the next, which bounds the memory.
+  bool pack = true;            // Whether plain weights are worth packing.
+  bool copies_packed = false;  // Whether each crew works from its own copy of packed weights.
   bool forced = false;
 };
 

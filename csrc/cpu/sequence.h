@@ -41,6 +41,14 @@ struct Strided {
   int64_t stride;
 };
 
+// A private copy of a row that other cores have just written. Copying has all of its lines in
+// flight at once, where a product would miss on them one by one, and again after each eviction.
+template <class T>
+const T* fetched(T* copy, const T* row, int64_t count) {
+  std::copy_n(row, count, copy);
+  return copy;
+}
+
 // The last axis of `view` under the given leading indices.
 template <class T>
 Strided<T> row_of(const View& view, int64_t i = 0, int64_t j = 0, int64_t k = 0) {

@@ -178,7 +178,7 @@ void run_team(TeamShape shape, Arena& arena, Poll poll, void (*program)(void*, W
 }
 
 double meeting_cycles(double work_cycles) {
-  constexpr double kNear = 250, kFar = 2500, kCyclesPerNs = 4, kWorkPerMeasurement = 1e8;
+  constexpr double kNear = 250, kFar = 2500, kCyclesPerNs = 4, kWorkPerMeasurement = 3e7;
   constexpr int kPhases = 8;
   thread_local double cycles = kNear, unmeasured = 0;
   // A debt is paid off by calls that wanted threads, so these should still want them.

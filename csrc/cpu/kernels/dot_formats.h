@@ -1,31 +1,41 @@
 // Formats for dot-product instructions, which multiply several k per lane and need A narrowed too.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/kernels/formats.h"
 #include "cpu/simd/dot.h"
 
 namespace fl::cpu {
 namespace {
 
-// One block of k of every row, narrowed into the scratch. Each row follows a line of its own
-// for what F::narrow notes about it, and is padded with zeros to whole groups at both ends.
+// The rows, narrowed into the scratch a block of k at a time. Each follows a line of its own for
+// what F::narrow notes about it, and is padded with zeros to whole groups at both ends.
 template <class F>
 struct NarrowRows {
   static constexpr int64_t kLine = 64, kItem = 4 / F::kGroup;
   static constexpr int64_t step = 4;
 
-  NarrowRows(const Product<float>& product, int64_t k, int64_t depth)
-      : data(static_cast<char*>(product.scratch) + kLine),
-        pitch(round_up(depth * kItem, kLine) + 2 * kLine) {
-    const int64_t lead = (product.first_k + k) % F::kGroup * kItem;
-    for (int64_t row = 0; row < product.rows; ++row) {
-      char* to = data + row * pitch;
-      __builtin_memset(to, 0, step);
-      __builtin_memset(to + lead + depth * kItem, 0, step);
-      F::narrow(product.a[row] + k, depth, to + lead, to - kLine);
-    }
+  static void prepare(const Product<float>& product) {
+    const int64_t lead = product.first_k % F::kGroup * kItem;
+    int64_t k = 0;
+    do {
+      const NarrowRows rows(product, k);
+      const int64_t depth = block_depth(product.depth, k);
+      for (int64_t row = 0; row < product.rows; ++row) {
+        char* to = rows[row];
+        __builtin_memset(to, 0, step);
+        __builtin_memset(to + lead + depth * kItem, 0, step);
+        F::narrow(product.a[row] + k, depth, to + lead, to - kLine);
+      }
+      k += depth;
+    } while (k < product.depth);
   }
-  FL_INLINE const char* operator[](int64_t row) const { return data + row * pitch; }
+
+  FL_INLINE NarrowRows(const Product<float>& product, int64_t k) {
+    const int64_t depth = block_depth(product.depth, 0);
+    pitch = round_up(depth * kItem, kLine) + 2 * kLine;
+    data = static_cast<char*>(product.scratch) + kLine + (k ? k / depth * product.rows * pitch : 0);
+  }
+  FL_INLINE char* operator[](int64_t row) const { return data + row * pitch; }
 
   char* data;
   int64_t pitch;

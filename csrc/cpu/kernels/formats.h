@@ -4,9 +4,8 @@
 //   Scalar, Sum        the type of C, and of one vector of accumulators
 //   kGroup, kBytes     the k per lane, and the bytes of one packed vector
 //   kSpare             registers that unpacking a vector needs
-//   Rows               the rows of A for one block of k, converted if need be
-//   weights(from)      one vector of B
-//   broadcast(from)    one group of A in every lane
+//   Rows               the rows of A from one block of k on; prepare(product) converts them if need
+//   be weights(from)      one vector of B broadcast(from)    one group of A in every lane
 //   multiply_add(sum, a, b)
 //   finish(sum, row, scales)   the sum as Scalars, given the row's start and the columns' scales
 #pragma once
@@ -17,6 +16,13 @@
 namespace fl::cpu {
 namespace {
 
+// The size of the block that starts at k. All but the last are equal, so that each has the time to
+// prefetch the next.
+FL_INLINE int64_t block_depth(int64_t depth, int64_t k) {
+  if (depth <= kDepthBlock) return depth;
+  return smaller(round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), 64), depth - k);
+}
+
 template <class T>
 struct Full {
   using Scalar = T;
@@ -24,7 +30,8 @@ struct Full {
   static constexpr int kGroup = 1, kBytes = kVectorBytes, kSpare = 0;
 
   struct Rows {
-    FL_INLINE Rows(const Product<T>& product, int64_t k, int64_t)
+    static FL_INLINE void prepare(const Product<T>&) {}
+    FL_INLINE Rows(const Product<T>& product, int64_t k)
         : a(product.a), offset(k * product.a_step), step(product.a_step * int64_t{sizeof(T)}) {}
     FL_INLINE const char* operator[](int64_t row) const {
       return reinterpret_cast<const char*>(a[row] + offset);

@@ -34,13 +34,12 @@ struct Tile {
   typename F::Rows a;
   const T* const* init;
   T* const* c;
+  const char* b;
   int64_t groups;  // Of k.
   int64_t panel_stride;
   const float* scales;
-  bool streams;  // Whether the weights come from beyond L2.
-
-  const char* b;
   int64_t column, last_lanes;  // The first column, and how much of the last vector exists.
+  bool streams;                // Whether the weights come from beyond L2.
   const char* ahead;           // Prefetched a little at each k, while the FMA pipes are the limit.
   int64_t ahead_step;
 };
@@ -54,6 +53,15 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
     a[r] = tile.a[row + r];
     unroll<V>([&](int v) FL_LAMBDA { sums[r][v] = typename F::Sum{}; });
   });
+
+  // Beside weights that large, the sums' own memory is far away too.
+  if (tile.streams)
+    for (int r = 0; r < R; ++r)
+      unroll<ceil_div(V * kVectorBytes, 64)>([&](int line) FL_LAMBDA {
+        const int64_t at = tile.column + line * 64 / sizeof(T);
+        if (tile.init) __builtin_prefetch(tile.init[row + r] + at);
+        __builtin_prefetch(tile.c[row + r] + at, 1);
+      });
 
   const char *b = tile.b, *ahead = tile.ahead;
   const int64_t panel_stride = tile.panel_stride, a_step = tile.a.step, step = tile.ahead_step;
@@ -87,7 +95,7 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
           __builtin_prefetch(address(line * 64 / F::kBytes) + kStreamAhead);
         });
     } else {
-      __builtin_prefetch(ahead, 0, 2);
+      __builtin_prefetch(ahead);
       ahead += step;
     }
   }
@@ -128,60 +136,66 @@ constexpr TileTable<F> kTiles{
 
 constexpr int64_t kSureToFitL1 = 32 << 10, kSureToFitL2 = 512 << 10;
 
-// Each panel is fetched once and meets every row from L2, while the next one is prefetched.
+// Each block of each panel is fetched once and meets every row from L2, while the next one is
+// prefetched.
 template <class F>
 void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   using Table = TileTable<F>;
-  constexpr int kVector = kLanes<typename F::Scalar>, kGroupBytes = kPanelVectors * F::kBytes;
+  constexpr int kVector = kLanes<typename F::Scalar>, kWidth = kPanelVectors * kVector;
+  constexpr int kGroupBytes = kPanelVectors * F::kBytes;
   if (p.rows == 0) return;
-
+  F::Rows::prepare(p);
   const int64_t tiles = ceil_div(p.rows, Table::kRows);
   const int64_t least_rows = tiles == 1 ? p.rows : p.rows / tiles;
   const int64_t taller_tiles = p.rows - least_rows * tiles;
-  const int64_t panel_count = ceil_div(p.columns, kPanelVectors * kVector);
-  const int64_t whole_panels = p.columns / (kPanelVectors * kVector);
+  const int64_t panel_count = ceil_div(p.columns, kWidth), whole_panels = p.columns / kWidth;
+  const int64_t bytes = panel_count * panels.stride;
+
   // Plain weights arrive from L2 no faster than one panel's four sums take them, and arrive best as
   // a single stream.
-  const int64_t bytes = panel_count * panels.stride;
   const bool wide =
       p.rows <= Table::kWideRows && (F::kGroup > 1 || F::kBytes < 64 || bytes <= kSureToFitL1);
-  const bool fetches_upcoming = p.upcoming.data && bytes <= kSureToFitL2;
+  const bool fetches_upcoming =
+      p.upcoming.data && p.rows > kMostStreamingRows && bytes <= kSureToFitL2;
   const int64_t ahead_step =
       fetches_upcoming ? smaller(64, ceil_div(p.upcoming.bytes, tiles * bytes / kGroupBytes + 1))
+      : tiles == 1     ? 64
                        : smaller(64, ceil_div(kGroupBytes, tiles));
   const char* ahead = static_cast<const char*>(p.upcoming.data);
 
-  int64_t k = 0;
-  do {
-    const int64_t depth = smaller(kDepthBlock, p.depth - k), first = p.first_k + k;
-    Tile<F> tile{.a = {p, k, depth},
-                 .init = k == 0 ? p.init : p.c,
-                 .c = p.c,
-                 .groups = depth ? ceil_div(first + depth, F::kGroup) - first / F::kGroup : 0,
-                 .panel_stride = panels.stride,
-                 .scales = panels.scales,
-                 .streams = bytes > kSureToFitL2,
-                 .ahead_step = ahead_step};
-    const char* const b = panels.data + first / F::kGroup * kGroupBytes;
+  for (int64_t done = 0; done < panel_count;) {
+    int64_t panel = p.descending ? panel_count - 1 - done : done;
+    const bool pair =
+        wide && (p.descending ? panel > 0 && panel < whole_panels : panel + 1 < whole_panels);
+    panel -= pair && p.descending;
+    done += 1 + pair;
+    const int64_t next_panel = done == panel_count ? panel : p.descending ? panel - 1 : panel + 1;
+    const int64_t columns = smaller(p.columns - panel * kWidth, kWidth),
+                  vectors = ceil_div(columns, kVector);
+    const auto block = [&](int64_t of_panel, int64_t k) FL_LAMBDA {
+      return panels.data + of_panel * panels.stride + (p.first_k + k) / F::kGroup * kGroupBytes;
+    };
 
-    for (int64_t done = 0; done < panel_count;) {
-      int64_t panel = p.descending ? panel_count - 1 - done : done;
-      const bool pair =
-          wide && (p.descending ? panel > 0 && panel < whole_panels : panel + 1 < whole_panels);
-      panel -= pair && p.descending;
-      done += 1 + pair;
-      tile.b = b + panel * panels.stride;
-      tile.column = panel * kPanelVectors * kVector;
+    int64_t k = 0;
+    do {
+      const int64_t depth = block_depth(p.depth, k), lead = p.first_k % F::kGroup;
+      Tile<F> tile{.a = {p, k},
+                   .init = k == 0 ? p.init : p.c,
+                   .c = p.c,
+                   .b = block(panel, k),
+                   .groups = depth ? ceil_div(lead + depth, F::kGroup) : 0,
+                   .panel_stride = panels.stride,
+                   .scales = panels.scales,
+                   .column = panel * kWidth,
+                   .last_lanes = columns - (vectors - 1) * kVector,
+                   .streams = bytes > kSureToFitL2,
+                   .ahead_step = ahead_step};
+      k += depth;
       if (pair) {
-        tile.last_lanes = kVector;
         kTiles<F>.wide[p.rows - 1](tile, 0);
         continue;
       }
-      const int64_t columns = smaller(p.columns - tile.column, kPanelVectors * kVector);
-      const int64_t vectors = ceil_div(columns, kVector);
-      tile.last_lanes = columns - (vectors - 1) * kVector;
-      if (!fetches_upcoming)
-        ahead = tile.b + (done == panel_count ? 0 : p.descending ? -panels.stride : panels.stride);
+      if (!fetches_upcoming) ahead = k < p.depth ? block(panel, k) : block(next_panel, 0);
       for (int64_t index = 0, row = 0; index < tiles; ++index) {
         const int64_t rows = least_rows + (index < taller_tiles);
         tile.ahead = ahead;
@@ -189,9 +203,8 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
         ahead += tile.groups * ahead_step;
         row += rows;
       }
-    }
-    k += depth;
-  } while (k < p.depth);
+    } while (k < p.depth);
+  }
 }
 
 template <class F>

@@ -41,8 +41,8 @@ FL_INLINE Quad<T> fold(const Vector<T> (&sums)[kQuad<T>]) {
 
 // `columns` of the quad exist in C.
 template <class T, int R>
-void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], int64_t row, int64_t column,
-              int64_t columns, const char* ahead, int64_t ahead_step) {
+FL_INLINE void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], int64_t row,
+                        int64_t column, int64_t columns, const char* ahead, int64_t ahead_step) {
   Vector<T> sums[R][kQuad<T>];
   const T *a[R], *w[kQuad<T>];
   unroll<kQuad<T>>([&](int q) FL_LAMBDA { w[q] = quad[q]; });
@@ -67,8 +67,8 @@ void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], int64_t row
   for (; k + kLanes<T> <= depth; k += kLanes<T>) {
     accumulate([k](const T* from) FL_LAMBDA { return load(from + k); });
     if constexpr (R > 2) {
-      __builtin_prefetch(ahead, 0, 2);
-      __builtin_prefetch(ahead + ahead_step, 0, 2);
+      __builtin_prefetch(ahead);
+      __builtin_prefetch(ahead + ahead_step);
       ahead += 2 * ahead_step;
     }
   }
@@ -88,38 +88,36 @@ void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], int64_t row
   });
 }
 
-template <class T, int... kRows>
-FL_INLINE auto dot_tile_for(int64_t rows, std::integer_sequence<int, kRows...>) {
-  static constexpr decltype(&dot_tile<T, 1>) kTable[] = {dot_tile<T, kRows + 1>...};
-  return kTable[rows - 1];
-}
-
-// Goes through the weights in the order of memory. Past the last unit of a gate, the columns of C
-// repeat that unit.
-template <class T>
-void product_by_rows(const Product<T>& p, const WeightRows<T>& weights) {
-  const int64_t tiles = ceil_div(p.rows, kDotRows);
-  const int64_t least_rows = p.rows / tiles, taller_tiles = p.rows % tiles;
-  const int gates = weights.gate_stride ? kGates : 1;
+// Goes through the weights in the order of memory, with tiles of R rows and one less. Past the last
+// unit of a gate, the columns of C repeat that unit.
+template <class T, int R>
+void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int64_t tiles) {
+  const Product<T> p = given;
+  const auto [data, stride, k_stride, gate_stride, count] = weights;
+  const int64_t full_tiles = p.rows - (R - 1) * tiles;
+  const int gates = gate_stride ? kGates : 1;
   const int64_t quads = ceil_div(p.columns / gates, kQuad<T>);
   const int64_t ahead_step = smaller(64, ceil_div(kQuad<T> * kVectorBytes, 2 * tiles));
   for (int turn = 0; turn < gates; ++turn) {
     const int gate = p.descending ? gates - 1 - turn : turn;
-    const T* const first = weights.data + gate * weights.gate_stride * weights.stride + p.first_k;
+    const T* const first = data + gate * gate_stride * stride + p.first_k;
     for (int64_t done = 0; done < quads; ++done) {
-      const int64_t unit = (p.descending ? quads - 1 - done : done) * kQuad<T>;
+      const uint64_t unit = (p.descending ? quads - 1 - done : done) * kQuad<T>;
       const int64_t column = (unit / kLanes<T> * gates + gate) * kLanes<T> + unit % kLanes<T>;
       const T* quad[kQuad<T>];
-      for (int q = 0; q < kQuad<T>; ++q)
-        quad[q] = first + smaller(unit + q, weights.count - 1) * weights.stride;
+      unroll<kQuad<T>>([&](int q)
+                           FL_LAMBDA { quad[q] = first + smaller(unit + q, count - 1) * stride; });
       const auto* ahead = reinterpret_cast<const char*>(quad[0]) +
-                          (p.descending ? -2 : 2) * kQuad<T> * weights.stride * int64_t{sizeof(T)};
-      for (int64_t index = 0, row = 0; index < tiles; ++index) {
-        const int64_t rows = least_rows + (index < taller_tiles);
-        dot_tile_for<T>(rows, std::make_integer_sequence<int, kDotRows>{})(
-            p, quad, row, column, p.columns - column, ahead, ahead_step);
+                          (p.descending ? -2 : 2) * kQuad<T> * stride * int64_t{sizeof(T)};
+      for (int64_t index = 0, row = 0; index < (R == 1 ? 1 : tiles); ++index) {
+        if (R == 1 || index < full_tiles) {
+          dot_tile<T, R>(p, quad, row, column, p.columns - column, ahead, ahead_step);
+          row += R;
+        } else if constexpr (R > 1) {
+          dot_tile<T, R - 1>(p, quad, row, column, p.columns - column, ahead, ahead_step);
+          row += R - 1;
+        }
         ahead += p.depth / kLanes<T> * 2 * ahead_step;
-        row += rows;
       }
     }
   }
@@ -153,7 +151,12 @@ void add_columns(const Product<T>& p, const WeightRows<T>& weights, int64_t k) {
 template <class T>
 void product_in_place(const Product<T>& p, const WeightRows<T>& weights) {
   if (p.rows == 0) return;
-  if (weights.k_stride == 1 || p.depth == 0) return product_by_rows(p, weights);
+  if (weights.k_stride == 1 || p.depth == 0) {
+    const int64_t tiles = ceil_div(p.rows, kDotRows), rows = ceil_div(p.rows, tiles);
+    return unroll<kDotRows>([&](auto less) FL_LAMBDA {
+      if (rows == less + 1) product_by_rows<T, less + 1>(p, weights, tiles);
+    });
+  }
   constexpr int kDepth = 8;  // Few enough streams for the prefetcher.
   int64_t k = 0;
   for (; k + kDepth <= p.depth; k += kDepth) add_columns<T, kDepth>(p, weights, k);

@@ -4,13 +4,17 @@ import ctypes
 import multiprocessing
 import re
 from pathlib import Path
+from typing import Any
 
 import pytest
+import torch
 
 from bench.harness import Contender, Row, Shape, Table, passes, peers, shapes
 from bench.harness.report import Report
+from fused_lstm.torch import convert
 
-TABLE = Table("memory", "Peak memory of forward and backward", worst=1.0, ratio="cost", unit="B")
+VJP = Table("memory", "Peak memory of forward and backward", worst=1.0, ratio="cost", unit="B")
+MODULE = Table("memory-module", "The same through the module", worst=1.0, ratio="cost", unit="B")
 
 
 def status(field: str) -> int:
@@ -18,14 +22,19 @@ def status(field: str) -> int:
     return int(kibibytes) * 1024
 
 
+def converted(module: torch.nn.LSTM, x: torch.Tensor, state: Any) -> torch.Tensor:
+    return passes.stock(convert(module), x, state)
+
+
 def peak_growth(name: str, shape: Shape) -> int:
     """How far the resident set rises over three steps. It needs a fresh process."""
 
     def contender(shape: Shape) -> Contender:
         problem = peers.Problem(shape)
-        if name == "fused-lstm":
+        if name == "fused_lstm_vjp":
             return passes.fused(problem, "training")
-        return list(passes.pytorch(problem, "training"))[-1]
+        forward = passes.stock if name == "nn.LSTM" else converted
+        return list(passes.pytorch(problem, "training", forward=forward))[-1]
 
     contender(shapes.named("4x4x16x16x2x2")).call()  # Loads the code, which is not to be counted.
     step = contender(shape).call
@@ -40,9 +49,12 @@ def peak_growth(name: str, shape: Shape) -> int:
 @pytest.mark.shapes(keep=lambda shape: shape.trained)
 def bench_peak(report: Report, shape: Shape) -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bench.harness.passes"])
-    row = Row(shape.name)
-    for name in ("fused-lstm", "nn.LSTM"):
+    context.set_forkserver_preload(["bench.harness.passes", "fused_lstm.torch"])
+
+    def measured(name: str) -> int:
         with context.Pool(1) as process:
-            row.values[name] = process.apply(peak_growth, (name, shape))
-    report.add(TABLE, row)
+            return process.apply(peak_growth, (name, shape))
+
+    stock = measured("nn.LSTM")
+    for table, name in [(VJP, "fused_lstm_vjp"), (MODULE, "fused_lstm.torch.LSTM")]:
+        report.add(table, Row(shape.name, {name: measured(name), "nn.LSTM": stock}))

@@ -64,6 +64,9 @@ class EmbeddingDropout(RefusesFusedExport, keras.layers.Embedding):
         x = x if ids is inputs else ops.reshape(x, (*shape, self.output_dim))
         return ops.cast(x, self.compute_dtype)
 
+    def compute_output_spec(self, inputs: Array, training: bool = False) -> Any:
+        return super().compute_output_spec(inputs)
+
     def _unfused(self, ids: Array) -> Array:
         """The same distribution from Keras's own operations, with a draw for every word."""
         batch, steps = ops.shape(ids)

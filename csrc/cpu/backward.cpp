@@ -171,7 +171,7 @@ class BackwardPass {
       for (const View* view : {&cell.w_ih, &cell.w_hh, &cell.w_hr})
         if (*view) {
           contiguous &= view->inner_stride() == 1 && view->data;
-          if (view->strides[0] == view->shape[1])
+          if (view->strides[0] == view->shape[1] || view->strides[1] == view->shape[0])
             prefer_huge_pages(view->data, view->count() * int64_t{sizeof(T)});
         }
     const int64_t gates = kGates * sizes_.hidden;
@@ -204,6 +204,7 @@ class BackwardPass {
             kernels_.add(sum[row], 1, term[row], sum[row], view.shape[1]);
         }
         if ((first.*field).data == view.data) return;
+        if (view.strides[0] == 1) return write_column_major(view, first.*field, rows);
         for (int64_t row = rows.begin; row < rows.end; ++row)
           row_of<T>(view, row).write((first.*field)[row], view.shape[1]);
       };
@@ -219,6 +220,21 @@ class BackwardPass {
       for (const View* view : {&wanted.b_ih, &wanted.b_hh})
         if (*view) row_of<T>(*view, some.begin).write(bias, some.size());
     }
+  }
+
+  // Packing a block into one panel transposes it.
+  void write_column_major(const View& view, Matrix<T> sum, Range rows) const {
+    constexpr int64_t kDepth = 64;
+    T block[kDepth * kPanelVectors * kMaxLanes];
+    const int64_t width = kernels_.panel();
+    for (int64_t k = 0; k < view.shape[1]; k += kDepth)
+      for (int64_t row = rows.begin; row < rows.end; row += width) {
+        const int64_t depth = std::min(kDepth, view.shape[1] - k);
+        const int64_t count = std::min(width, rows.end - row);
+        kernels_.pack({block, 0, sum[row] + k, 1, sum.pitch, depth, count});
+        for (int64_t n = 0; n < depth; ++n)
+          std::copy_n(block + n * width, count, view.at<T>(row, k + n));
+      }
   }
 
   void find_last_steps() {

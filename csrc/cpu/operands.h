@@ -64,10 +64,12 @@ class Packer {
   // B[k][gate columns of `units`] = w[gate * hidden + unit][k]
   Operand<T> gates_transposed(T* to, const View& w, Range units) const {
     const int64_t depth = w.shape[1], hidden = w.shape[0] / kGates;
-    for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
-      kernels_.pack({to + column / panel_ * depth * panel_ + gate * lanes_, 0,
-                     w.at<T>(gate * hidden + some.begin), w.strides[1], w.strides[0], depth,
-                     some.size()});
+    for_each_band(w, {0, depth}, [&](Range k) {
+      for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
+        kernels_.pack({to + (column / panel_ * depth + k.begin) * panel_ + gate * lanes_, 0,
+                       w.at<T>(gate * hidden + some.begin, k.begin), w.strides[1], w.strides[0],
+                       k.size(), some.size()});
+      });
     });
     return operand(to, depth);
   }
@@ -83,13 +85,17 @@ class Packer {
   // B[gate columns of all units][n] = w[gate * hidden + unit][columns.begin + n]
   Operand<T> gates(T* to, const View& w, Range columns) const {
     const int64_t hidden = w.shape[0] / kGates, depth = gate_columns(hidden);
-    for_each_gate_vector({0, hidden}, [&](int gate, Range some, int64_t k) {
-      kernels_.pack({to + k * panel_, depth * panel_,
-                     w.at<T>(gate * hidden + some.begin, columns.begin), w.strides[0], w.strides[1],
-                     some.size(), columns.size()});
-      if (some.size() < lanes_)
-        kernels_.pack({to + (k + some.size()) * panel_, depth * panel_, nullptr, 0, 0,
-                       lanes_ - some.size(), columns.size()});
+    for_each_band(w, columns, [&](Range band) {
+      const int64_t n = band.begin - columns.begin;
+      T* const first = to + n / panel_ * depth * panel_ + n % panel_;
+      for_each_gate_vector({0, hidden}, [&](int gate, Range some, int64_t k) {
+        kernels_.pack({first + k * panel_, depth * panel_,
+                       w.at<T>(gate * hidden + some.begin, band.begin), w.strides[0], w.strides[1],
+                       some.size(), band.size()});
+        if (some.size() < lanes_)
+          kernels_.pack({first + (k + some.size()) * panel_, depth * panel_, nullptr, 0, 0,
+                         lanes_ - some.size(), band.size()});
+      });
     });
     return operand(to, depth);
   }
@@ -143,6 +149,14 @@ class Packer {
   }
 
  private:
+  // Column-major weights go a vector of columns at a time, to be read in the order of memory.
+  template <class Visit>
+  void for_each_band(const View& w, Range columns, Visit visit) const {
+    if (w.inner_stride() == 1) return visit(columns);
+    for (int64_t first = columns.begin; first < columns.end; first += lanes_)
+      visit(Range{first, std::min(first + lanes_, columns.end)});
+  }
+
   const Kernels<T>& kernels_;
   int64_t lanes_, panel_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels.h"
+#include "cpu/kernels/product_column_major.h"
 #include "cpu/simd/simd.h"
 
 namespace fl::cpu {
@@ -123,44 +124,14 @@ void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int6
   }
 }
 
-// Adds kDepth values of k to C, from weights that are contiguous across units, as Keras keeps them.
-template <class T, int kDepth>
-void add_columns(const Product<T>& p, const WeightRows<T>& weights, int64_t k) {
-  const int gates = weights.gate_stride ? kGates : 1;
-  const int64_t rows = p.rows, columns = p.columns, count = weights.count,
-                k_stride = weights.k_stride;
-  const T* const* init = k == 0 ? p.init : p.c;
-  for (int gate = 0; gate < gates; ++gate) {
-    const T* first = weights.data + gate * weights.gate_stride + (p.first_k + k) * k_stride;
-    for (int64_t unit = 0; unit < count; unit += kLanes<T>) {
-      const int64_t column = unit * gates + gate * kLanes<T>;
-      Vector<T> w[kDepth];
-      unroll<kDepth>(
-          [&](int n) FL_LAMBDA { w[n] = load_up_to(first + n * k_stride + unit, count - unit); });
-      for (int64_t r = 0; r < rows; ++r) {
-        const T* a = p.a[r] + k;
-        Vector<T> sum = a[0] * w[0];
-        unroll<kDepth - 1>([&](int n) FL_LAMBDA { sum += a[n + 1] * w[n + 1]; });
-        if (init) sum += load_up_to(init[r] + column, columns - column);
-        store_up_to(p.c[r] + column, sum, columns - column);
-      }
-    }
-  }
-}
-
 template <class T>
 void product_in_place(const Product<T>& p, const WeightRows<T>& weights) {
   if (p.rows == 0) return;
-  if (weights.k_stride == 1 || p.depth == 0) {
-    const int64_t tiles = ceil_div(p.rows, kDotRows), rows = ceil_div(p.rows, tiles);
-    return unroll<kDotRows>([&](auto less) FL_LAMBDA {
-      if (rows == less + 1) product_by_rows<T, less + 1>(p, weights, tiles);
-    });
-  }
-  constexpr int kDepth = 8;  // Few enough streams for the prefetcher.
-  int64_t k = 0;
-  for (; k + kDepth <= p.depth; k += kDepth) add_columns<T, kDepth>(p, weights, k);
-  for (; k < p.depth; ++k) add_columns<T, 1>(p, weights, k);
+  if (weights.k_stride != 1) return product_column_major(p, weights);
+  const int64_t tiles = ceil_div(p.rows, kDotRows), rows = ceil_div(p.rows, tiles);
+  unroll<kDotRows>([&](auto less) FL_LAMBDA {
+    if (rows == less + 1) product_by_rows<T, less + 1>(p, weights, tiles);
+  });
 }
 
 }  // namespace

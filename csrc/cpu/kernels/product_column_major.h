@@ -1,0 +1,87 @@
+// The product of rows with column-major weights, as Keras and Flax keep them, read in place.
+#pragma once
+
+#include "cpu/kernels.h"
+#include "cpu/simd/simd.h"
+
+namespace fl::cpu {
+namespace {
+
+// The weights for one k are contiguous. A pass takes a band of a few k across all units, which
+// makes a few long streams, and adds its sums to C while it prefetches the next band.
+constexpr int64_t kBandDepth = 8;
+constexpr int kBandVectors = kRegisters >= 32 ? 4 : 2;
+constexpr int kBandRows = 4;
+
+template <class T>
+struct Band {
+  const T* weights;  // At the band's first k.
+  int64_t k_stride, k, depth;
+  const T* const* init;
+  int64_t units;
+  int64_t column, column_step;  // In C: of the first vector of units, and from one to the next.
+};
+
+// V whole vectors from `unit` on, or with V = 1 what is left.
+template <class T, int R, int V>
+FL_INLINE void band_tile(const Product<T>& p, const Band<T>& band, int64_t row, int64_t unit) {
+  Vector<T> sums[R][V] = {};
+  const T* w = band.weights + unit;
+  for (int64_t k = band.k; k < band.k + band.depth; ++k, w += band.k_stride) {
+    Vector<T> held[V];
+    unroll<V>([&](int v) FL_LAMBDA {
+      held[v] = V > 1 ? load(w + v * kLanes<T>) : load_up_to(w, band.units - unit);
+      __builtin_prefetch(w + v * kLanes<T> + kBandDepth * band.k_stride, 0, 2);
+    });
+    unroll<R>([&](int r) FL_LAMBDA {
+      const T a = p.a[row + r][k];
+      unroll<V>([&](int v) FL_LAMBDA { sums[r][v] += a * held[v]; });
+    });
+  }
+  unroll<R>([&](int r) FL_LAMBDA {
+    const T* const init = band.init ? band.init[row + r] : nullptr;
+    T* const c = p.c[row + r];
+    unroll<V>([&](int v) FL_LAMBDA {
+      const int64_t at = band.column + (unit / kLanes<T> + v) * band.column_step;
+      const int64_t lanes = V > 1 ? kLanes<T> : p.columns - at;
+      store_up_to(c + at, init ? sums[r][v] + load_up_to(init + at, lanes) : sums[r][v], lanes);
+    });
+  });
+}
+
+template <class T, int R>
+void band_pass(const Product<T>& given, const Band<T>& given_band, int64_t row) {
+  const Product<T> p = given;  // Copies, which the stores cannot alias.
+  const Band<T> band = given_band;
+  int64_t unit = 0;
+  for (; unit + kBandVectors * kLanes<T> <= band.units; unit += kBandVectors * kLanes<T>)
+    band_tile<T, R, kBandVectors>(p, band, row, unit);
+  for (; unit < band.units; unit += kLanes<T>) band_tile<T, R, 1>(p, band, row, unit);
+}
+
+template <class T>
+void product_column_major(const Product<T>& p, const WeightRows<T>& weights) {
+  static constexpr decltype(&band_pass<T, 1>) kPasses[kBandRows] = {
+      band_pass<T, 1>, band_pass<T, 2>, band_pass<T, 3>, band_pass<T, 4>};
+  const int gates = weights.gate_stride ? kGates : 1;
+  int64_t k = 0;
+  do {
+    for (int gate = 0; gate < gates; ++gate) {
+      const Band<T> band{
+          .weights = weights.data + gate * weights.gate_stride + (p.first_k + k) * weights.k_stride,
+          .k_stride = weights.k_stride,
+          .k = k,
+          .depth = smaller(kBandDepth, p.depth - k),
+          .init = k == 0 ? p.init : p.c,
+          .units = weights.count,
+          .column = gate * kLanes<T>,
+          .column_step = gates * kLanes<T>};
+      for (int64_t row = 0; row < p.rows; row += kBandRows)
+        kPasses[smaller(kBandRows, p.rows - row) - 1](p, band, row);
+    }
+    k += kBandDepth;
+  } while (k < p.depth);
+}
+
+}  // namespace
+}  // namespace fl::cpu

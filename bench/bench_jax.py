@@ -18,6 +18,7 @@ from bench.harness import Compare, Contender, Shape, Table
 
 INFERENCE = Table("jax-inference", "JAX, inference", mean=2.0)
 TRAINING = Table("jax-training", "JAX, forward and backward", mean=2.0)
+EMBEDDING = Table("jax-embedding", "JAX, word-type dropout on 10,000 words")
 
 Lstm = Callable[[Any, Any, Any], Any]
 
@@ -94,3 +95,30 @@ def bench_training(compare: Compare, shape: Shape) -> None:
         return jax.grad(lambda *arguments: jnp.square(lstm(*arguments)[0]).sum(), (0, 1))
 
     race(compare, TRAINING, shape, task)
+
+
+@pytest.mark.parametrize("direction", ["forward", "gradient"])
+@pytest.mark.shapes(keep=lambda shape: shape.name in ("ptb-small", "ptb-large"))
+def bench_embedding(compare: Compare, shape: Shape, direction: str) -> None:
+    """Against a gather, and a draw keyed by sequence and word for each token."""
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    table = jax.device_put(rng.standard_normal((10_000, shape.input), np.float32))
+    ids = jax.device_put(rng.integers(len(table), size=(shape.steps, shape.batch)))
+
+    def fused(table: Any, ids: Any, key: Any) -> Any:
+        return fused_lstm.jax.embedding_dropout(ids, table, 0.1, batch_first=False, seed=key)
+
+    def plain(table: Any, ids: Any, key: Any) -> Any:
+        def kept(word: Any) -> Any:
+            return jax.random.bernoulli(jax.random.fold_in(key, word), 0.9)
+
+        mask = jnp.vectorize(kept)(ids + len(table) * jnp.arange(shape.batch))
+        return table[ids] * (mask / 0.9)[..., None]
+
+    def contender(name: str, embed: Any) -> Contender:
+        gradient = jax.grad(lambda *arguments: jnp.square(embed(*arguments)).sum())
+        function = jax.jit(embed if direction == "forward" else gradient)
+        return Contender(name, lambda: function(table, ids, key).block_until_ready())
+
+    ours, theirs = contender("fused-lstm", fused), contender("jax.numpy", plain)
+    compare(EMBEDDING, f"{shape.name}, {direction}", ours, [theirs])

@@ -1,5 +1,6 @@
 """One LSTM call as JAX sees it, and the native pair with its gradient rule."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -7,13 +8,12 @@ import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import NUMPY, Array
-from fused_lstm._embedding import SparseGradient
+from fused_lstm._arrays import Array
 from fused_lstm._native import CellWeights, GradientBuffers, Options, Upstream
 from fused_lstm._options import Dropout, Output
 from fused_lstm._weights import PackedWeights, Weights, stand_in
+from fused_lstm.jax._embedding import Rows
 from fused_lstm.jax._embedding import Settings as TokenSettings
-from fused_lstm.jax._embedding import write_dense
 from fused_lstm.jax._host import host_call, integer, like
 
 
@@ -129,22 +129,22 @@ def _backward(settings: Settings, residuals: Any, cotangents: Outputs) -> tuple[
     def kernel(gradients: Inputs, arguments: Any) -> None:
         inputs, tape, upstream = arguments
         x, weights, options = _native(settings, inputs)
-        dtable = None if gradients.table is None else SparseGradient(x, NUMPY)
-        buffers = GradientBuffers(
-            dtable.buffers if dtable else gradients.x,
-            _cells(settings, gradients.weights) if gradients.weights else None,
-            gradients.state,
-            gradients.static,
-        )
-        _cpu.backward(x, weights, options, tape, upstream, buffers, None)
-        if dtable:
-            write_dense(gradients.table, dtable)
+        dweights = _cells(settings, gradients.weights) if gradients.weights else None
+        with gradients.table.written() if gradients.table else nullcontext(gradients.x) as dx:
+            buffers = GradientBuffers(dx, dweights, gradients.state, gradients.static)
+            _cpu.backward(x, weights, options, tape, upstream, buffers, None)
 
     inputs, tape, differentiated = residuals
     wanted = {name: like(getattr(inputs, name)) for name in differentiated}
+    if "table" in wanted:
+        vocabulary, features = inputs.table.shape
+        wanted["table"] = Rows.room(inputs.ids, vocabulary, features, inputs.table.dtype)
     upstream = Upstream(*(None if type(each) is SymbolicZero else each for each in cotangents))
     arguments = inputs._replace(state=None), tape, upstream
-    return (host_call(kernel, Inputs(**wanted), arguments),)
+    gradients = host_call(kernel, Inputs(**wanted), arguments)
+    if gradients.table:
+        gradients = gradients._replace(table=gradients.table.dense(vocabulary))
+    return (gradients,)
 
 
 lstm.defvjp(_forward, _backward, symbolic_zeros=True)

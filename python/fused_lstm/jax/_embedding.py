@@ -1,14 +1,17 @@
 """The embedding with word-type dropout."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import NUMPY, Array
-from fused_lstm._embedding import SparseGradient
+from fused_lstm._arrays import Array
+from fused_lstm._native import SparseBuffers
 from fused_lstm._options import Scope, Seed, Tokens
 from fused_lstm._weights import stand_in
 from fused_lstm.jax._host import host_call, indices, integer, varying_together, widened, words
@@ -45,9 +48,29 @@ def embedding_dropout(
     return x
 
 
-def write_dense(dtable: np.ndarray, gradient: SparseGradient) -> None:
-    dtable.fill(0)
-    gradient.add_to(dtable)
+class Rows(NamedTuple):
+    """A table's gradient on its way out of a kernel. Unused entries name a row past the end."""
+
+    rows: Array
+    values: Array
+
+    @classmethod
+    def room(cls, ids: Array, vocabulary: int, features: int, dtype: Any) -> "Rows":
+        capacity = min(ids.size, vocabulary)
+        rows = jax.ShapeDtypeStruct((capacity,), ids.dtype)
+        return cls(rows, jax.ShapeDtypeStruct((capacity, features), dtype))
+
+    @contextmanager
+    def written(self) -> Iterator[SparseBuffers]:
+        """The native side writes int64 rows, which JAX does not have by default."""
+        rows, count = np.empty(len(self.rows), np.int64), np.empty(1, np.int64)
+        yield SparseBuffers(rows, self.values, count)
+        rows[count[0] :] = np.iinfo(self.rows.dtype).max
+        self.rows[:] = rows
+
+    def dense(self, vocabulary: int) -> Array:
+        zeros = jnp.zeros((vocabulary, self.values.shape[1]), self.values.dtype)
+        return zeros.at[self.rows].set(self.values, mode="drop")
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -74,16 +97,15 @@ def _forward(settings: Settings, batch_first: bool, table: Array, ids: Array, se
 
 
 def _backward(settings: Settings, batch_first: bool, residuals: Any, dx: Array) -> Any:
-    def kernel(dtable: np.ndarray, arguments: Any) -> None:
+    def kernel(dtable: Rows, arguments: Any) -> None:
         ids, seed, dx = arguments
-        tokens = settings.tokens(ids, dtable, seed)
-        gradient = SparseGradient(tokens, NUMPY)
-        _cpu.embed_backward(tokens, batch_first, dx, gradient.buffers, None)
-        write_dense(dtable, gradient)
+        with dtable.written() as buffers:
+            _cpu.embed_backward(settings.tokens(ids, table, seed), batch_first, dx, buffers, None)
 
-    rows, ids, seed = residuals
-    dtable = jax.ShapeDtypeStruct((len(rows), dx.shape[-1]), dx.dtype)
-    return host_call(kernel, dtable, (ids, seed, dx)), None, None
+    empty, ids, seed = residuals
+    table = stand_in(jax.ShapeDtypeStruct((len(empty), dx.shape[-1]), dx.dtype))
+    dtable = host_call(kernel, Rows.room(ids, len(table), dx.shape[-1], dx.dtype), (ids, seed, dx))
+    return dtable.dense(len(table)), None, None
 
 
 _embed.defvjp(_forward, _backward)

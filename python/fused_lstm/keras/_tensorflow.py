@@ -49,7 +49,7 @@ def lstm(
         if tape is None:
             tape = forward(True, mask, seed, floats)[-1]
         x, _, _, *weights = floats
-        dx, dh, dc, *dweights = gradients = [np.empty_like(array) for array in floats]
+        dx, dh, dc, *dweights = gradients = [NUMPY.empty(each.shape, each.dtype) for each in floats]
         dy = upstream[2] if output == "all" else None
         _cpu.backward(
             x, (_cells(*weights), 1), options(mask, seed), tape, Upstream(dy, *upstream[:2]),

@@ -23,3 +23,8 @@ add_subdirectory(csrc/cpu)
 pybind11_add_module(_cpu NO_EXTRAS csrc/bindings/cpu_module.cpp)
 target_link_libraries(_cpu PRIVATE bindings cpu)
 install(TARGETS _cpu DESTINATION fused_lstm)
+
+set(FUSED_LSTM_CUDA AUTO CACHE STRING "Build the CUDA module: ON, OFF, or AUTO if nvcc is found")
+if(FUSED_LSTM_CUDA)
+  add_subdirectory(cuda)
+endif()

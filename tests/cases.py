@@ -45,6 +45,7 @@ class Case:
     peepholes: bool = False
     clip: float | None = None
     coupled: bool = False
+    precision: str | None = None
     upstream: str = "y h c cells"  # The gradients that backward is given.
     strided: bool = False
     pack: str | None = None
@@ -235,6 +236,8 @@ def build(case):
     if any(rates) or case.vocabulary:
         seed = int(rng.integers(2**64, dtype=np.uint64))
         options["dropout"] = fl.Dropout(*rates, seed, case.step_offset, case.training)
+    if case.precision:
+        options["precision"] = case.precision
     if case.clip or case.coupled:
         options |= {"clip": case.clip, "coupled": case.coupled}
 

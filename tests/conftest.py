@@ -2,6 +2,7 @@ import os
 
 import pytest
 from devices import Cpu, Device
+from gpu_devices import TIERS, gpu_params
 
 from fused_lstm import _cpu
 
@@ -9,6 +10,7 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ["JAX_NUM_CPU_DEVICES"] = "3"  # For shard_map.
 
 DEVICES = [pytest.param(Cpu(isa), id=isa) for isa in _cpu.instruction_sets()]
+DEVICES += gpu_params(TIERS)
 
 
 @pytest.fixture(params=DEVICES)
@@ -29,6 +31,8 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         if not isinstance(device := params.get("device"), Device):
             return True
+        if params.get("pack") in device.missing_packs:
+            return False
         if device.only_for_packs:
             return "pack" in params
         return "dtype" not in params or params["dtype"] in device.dtypes

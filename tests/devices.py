@@ -13,6 +13,7 @@ class Device:
     """A back end. The defaults are those of one that takes NumPy arrays."""
 
     dtypes = ("float32", "float64")
+    missing_packs = ()
     only_for_packs = False  # Whether it repeats another device, except in low-precision packs.
     effort = 1.0  # Scales the number of random cases.
     # Sizes below, at and above the edges of the back end's tiles.

@@ -93,11 +93,13 @@ View from_tensor(const dlpack::Tensor& tensor, const char* name, bool writable) 
     fail(Fault::kValue, name, " must be on the CPU or a CUDA device, got DLPack device type ",
          int{tensor.device_type});
   }
+  // CuPy divides a negative stride in bytes as if it were unsigned, which loses its top bits.
+  const int shift = __builtin_ctz(size_of(*dtype));
   int64_t row_major = 1;
   for (int axis = view.shape.rank - 1; axis >= 0; row_major *= tensor.shape[axis--]) {
     view.shape[axis] = tensor.shape[axis];
     view.strides[axis] = view.shape[axis] <= 1 ? 1
-                         : tensor.strides      ? tensor.strides[axis]
+                         : tensor.strides      ? tensor.strides[axis] << shift >> shift
                                                : row_major;
   }
   if (!tensor.data && view.count() > 0) fail(Fault::kValue, name, " has no storage");

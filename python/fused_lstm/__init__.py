@@ -1,6 +1,7 @@
 """A whole multi-step LSTM in one native call, and an embedding fused with word-type dropout."""
 
 from fused_lstm import layouts
+from fused_lstm._arrays import unchecked_indices
 from fused_lstm._cpu import release_memory
 from fused_lstm._embedding import SparseGradient, embedding_dropout, embedding_dropout_vjp
 from fused_lstm._info import Info, info
@@ -25,4 +26,5 @@ __all__ = [
     "info",
     "layouts",
     "release_memory",
+    "unchecked_indices",
 ]

@@ -1,6 +1,5 @@
 """Named arrays in safetensors files, with a format version and a checksum for each."""
 
-import importlib
 import json
 import os
 import secrets
@@ -13,18 +12,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from fused_lstm._arrays import Array, dtype_name, runtime_of
+from fused_lstm._arrays import Array, dtype_name, numpy_dtype, runtime_of
 
 FORMAT_VERSION = "1"
 _VERSION_KEY = "fused_lstm.format"
 _CHECKSUMS_KEY = "fused_lstm.crc32"  # A JSON object: array name -> CRC-32 of its bytes.
-
-
-def numpy_dtype(name: str) -> np.dtype:
-    """NumPy learns of bfloat16 from ml_dtypes, which is too slow to import for nothing."""
-    if name == "bfloat16":
-        importlib.import_module("ml_dtypes")
-    return np.dtype(name)
 
 
 def on_host(array: Array) -> np.ndarray:

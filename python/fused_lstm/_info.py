@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import NamedTuple
 
 from fused_lstm import _cpu
+from fused_lstm._native import cuda_module
 
 
 class Info(NamedTuple):
@@ -19,10 +20,11 @@ class Info(NamedTuple):
 
 def info() -> Info:
     """Says which instruction set, how many threads and which CUDA build are in use."""
+    cuda = cuda_module()
     return Info(
         version=version("fused-lstm"),
         isa=_cpu.instruction_set(),
         available_isas=tuple(_cpu.instruction_sets()),
         threads=_cpu.max_threads(),
-        cuda=None,
+        cuda=None if cuda is None else cuda.build,
     )

@@ -4,12 +4,14 @@ Every back end exports the same functions; `_cpu.pyi` has their signatures and c
 The native side reads these tuples by position.
 """
 
+import functools
+import importlib
 import os
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import Array, Runtime
+from fused_lstm._arrays import Array, GpuRuntime, Runtime
 from fused_lstm._options import Dropout, Output
 
 if _forced := os.environ.get("FUSED_LSTM_ISA"):
@@ -72,6 +74,38 @@ class GradientBuffers(NamedTuple):
 
 def backend(runtime: Runtime) -> ModuleType:
     """The native module for a runtime's device."""
-    if runtime.device != "cpu":
-        raise ValueError(f"this build of fused-lstm runs on the CPU only, got {runtime.device}")
-    return _cpu
+    if runtime.device == "cpu":
+        return _cpu
+    if isinstance(runtime, GpuRuntime):
+        return _ready_cuda()
+    raise ValueError(f"fused-lstm runs on the CPU and on CUDA devices, got {runtime.device}")
+
+
+def cuda_module() -> ModuleType | None:
+    """None if it was not built. Importing it needs neither a driver nor cuBLAS."""
+    try:
+        return importlib.import_module("fused_lstm._cuda")
+    except ModuleNotFoundError:
+        return None
+
+
+@functools.cache
+def _ready_cuda() -> ModuleType:
+    module = cuda_module()
+    if module is None:
+        raise RuntimeError(
+            "this build of fused-lstm has no CUDA back end: move the arrays to the CPU, or install"
+            " it again from source with nvcc on the PATH and -C cmake.define.FUSED_LSTM_CUDA=ON"
+        )
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        cublas = load_nvidia_dynamic_lib("cublas").abs_path
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            "the CUDA back end needs cuda-pathfinder and cuBLAS: pip install 'fused-lstm[cuda]'"
+        ) from error
+    module.load_cublas(cublas)
+    if tier := os.environ.get("FUSED_LSTM_CUDA_TIER"):
+        module.force_tier(tier)
+    return module

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from fused_lstm import _cpu, _files
-from fused_lstm._arrays import NUMPY, Array, Runtime, dtype_name, runtime_of, runtime_on, widened
-from fused_lstm._native import CellWeights
+from fused_lstm._arrays import NUMPY, Array, Runtime, dtype_name, numpy_dtype, runtime_of, widened
+from fused_lstm._native import CellWeights, backend
 from fused_lstm._state import State
 
 _KEY = re.compile(rf"({'|'.join(CellWeights._fields)})(?:_l(\d+)(_reverse)?)?")
@@ -60,7 +60,7 @@ def _float_name(dtype: Any) -> str:
             name = repr(dtype)
     if name not in ("float32", "float64", "float16", "bfloat16"):
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, got {name}")
-    return _files.numpy_dtype(name).name
+    return numpy_dtype(name).name
 
 
 class _Model:
@@ -313,15 +313,15 @@ class Weights(_Model):
         source = self._runtime
         if device is None or str(device) == source.device:
             return self.map(lambda array: source.convert(array, name))
-        target = runtime_on(str(device))
-        return self.map(lambda array: target.convert(source.to_numpy(array), name))
+        return self.map(lambda array: source.move(array, str(device), name))
 
     def pack(self, format: str | None = None) -> "PackedWeights":
         """An immutable copy laid out for inference.
 
         Args:
             format: "float32", "float64", or the smaller "bfloat16", "float16" and "int8", which
-                take and return float32. By default, the weights' own dtype.
+                take and return float32. By default, the weights' own dtype. On a GPU, 16-bit
+                weights packed in their own dtype keep taking and returning it.
         """
         return PackedWeights(self, self.dtype if format is None else format)
 
@@ -341,6 +341,10 @@ class PackedWeights(_Model):
         self.directions = weights.directions
         self.dtype = widened(format)
         self._runtime = weights._runtime
+        if self.device != "cpu":
+            self.dtype = format if format == weights.dtype else self.dtype
+            self._native = _packed_on_gpu(weights, format, self.dtype)
+            return
         if weights.dtype != self.dtype:
             weights = weights.to(dtype=self.dtype)
         self._native = _cpu.Packed(weights._native, format)
@@ -364,6 +368,20 @@ def _loading(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {name}: {error}") from None
+
+
+def _packed_on_gpu(weights: Weights, format: str, dtype: str) -> Any:
+    """A private copy. TF32 holds either 16-bit format exactly, and takes float32 activations."""
+    if format == "int8":
+        raise ValueError("int8 is for the CPU; on a GPU, use weights.to(dtype='float16')")
+    copy = weights.to(dtype=dtype)
+    if tf32 := format != dtype:
+        for cell in copy.cells:
+            for matrix in (cell.weight_ih, cell.weight_hh, cell.weight_hr):
+                if matrix is not None:
+                    matrix[...] = weights._runtime.convert(matrix, format)
+    nbytes = sum(array.nbytes for array in copy.arrays())
+    return backend(weights._runtime).Packed(copy._native, tf32, nbytes)
 
 
 def _key(stem: str, layer: int, reverse: int) -> str:

@@ -1,0 +1,140 @@
+#include "cuda/input_row.h"
+
+namespace fl::cuda {
+namespace {
+
+struct Staging {
+  Layer layer;
+  Input input;
+  int direction;
+  void* target;
+};
+
+template <class T>
+FL_KERNEL void stage_kernel(FL_PARAMETER(Staging) p) {
+  const Layer& layer = p.layer;
+  each_by_warp(layer.token(layer.steps, 0), [&](int64_t token) {
+    gather_input(layer, p.input, p.direction, token / layer.batch, token % layer.batch,
+                 static_cast<T*>(p.target) + token * p.input.features);
+  });
+}
+
+struct Unstaging {
+  // The gradient of a token's features, as one direction's weights saw them.
+  template <class Number>
+  FL_DEVICE const Number* features_of(int direction, int64_t token) const {
+    return static_cast<const Number*>(staged) +
+           (direction * layer.token(layer.steps, 0) + token) * features;
+  }
+
+  Layer layer;
+  const void* staged;  // Real [directions, steps * batch, features]
+  int step_features, features;
+  Array dx, dstatic;
+};
+
+template <class T>
+FL_KERNEL void unstage_kernel(FL_PARAMETER(Unstaging) p) {
+  using Number = Real<T>;
+  const Layer& layer = p.layer;
+  each_by_warp(p.dx ? layer.token(layer.steps, 0) : 0, [&](int64_t token) {
+    const int t = token / layer.batch, row = token % layer.batch;
+    const InputMask<Number> first(layer, 0, t, row), second(layer, 1, t, row);
+    for (int64_t column = lane_index(); column < p.step_features; column += kWarpSize) {
+      Number sum = first(p.features_of<Number>(0, token)[column], column);
+      if (layer.directions == 2) sum += second(p.features_of<Number>(1, token)[column], column);
+      p.dx.at<T>(t, row, column) = narrow<T>(sum);
+    }
+  });
+
+  const int static_features = p.features - p.step_features;
+  each_by_thread(p.dstatic ? int64_t{layer.batch} * static_features : 0, [&](int64_t i) {
+    const int row = i / static_features, feature = i % static_features;
+    const int column = p.step_features + feature;
+    Number total = 0;
+    for (int direction = 0; direction < layer.directions; ++direction) {
+      Number sum = 0;
+      for (int t = 0; t < layer.steps; ++t)
+        sum += p.features_of<Number>(direction, layer.token(t, row))[column];
+      total += InputMask<Number>(layer, direction, 0, row)(sum, column);
+    }
+    p.dstatic.at<T>(row, feature) = narrow<T>(total);
+  });
+}
+
+// Whether the weights multiply something other than the bare x.
+bool is_transformed(const Layer& layer, const Input& input) {
+  return input.words.ids || input.features != input.step_features || layer.dropout.input ||
+         (layer.index > 0 && layer.dropout.between_layers);
+}
+
+int64_t largest_input(const Lstm& call) {
+  const Sizes& sizes = call.weights.sizes;
+  return call.steps * call.batch * std::max(sizes.input, sizes.input_of(sizes.layers - 1));
+}
+
+}  // namespace
+
+Input::Input(const Lstm& call, const Layer& layer, void* below) {
+  features = step_features = call.weights.sizes.input_of(layer.index);
+  if (layer.index > 0) {
+    x = layer.matrix(below, features, layer.dtype).sequence(layer.batch);
+    return;
+  }
+  x = Array(call.x);
+  words = Words(call.tokens, call.dropout.step_offset);
+  static_input = Array(call.static_input);
+  step_features = call.step_features();
+}
+
+InputStage::InputStage(Context& context, const Lstm& call, bool zero_padding)
+    : context_(context), zero_padding_(zero_padding), capacity_(largest_input(call)) {}
+
+Matrix InputStage::matrix(const Layer& layer, const Input& input, int direction) {
+  if (!is_transformed(layer, input) && !(zero_padding_ && layer.index == 0))
+    if (const auto x = Matrix::of(input.x, layer.steps, layer.batch, input.features, layer.dtype))
+      return *x;
+
+  if (!scratch_) scratch_ = context_.allocate(capacity_, layer.dtype);
+  const Matrix staged = layer.matrix(scratch_, input.features, layer.dtype);
+  if (direction == 0 || layer.dropout.input)
+    context_.launch(with_type(layer.dtype, []<class T>(T) { return stage_kernel<T>; }),
+                    context_.covering(staged.rows * kWarpSize),
+                    Staging{layer, input, direction, scratch_});
+  return staged;
+}
+
+InputGradient::InputGradient(Context& context, Products& products, const Lstm& call)
+    : context_(context),
+      products_(products),
+      capacity_(call.weights.sizes.directions * largest_input(call)) {}
+
+void InputGradient::write(const BackwardLayer& layer, const Input& input,
+                          std::span<const CellWeights> weights, const Array& dx,
+                          const Array& dstatic) {
+  if (!dx && !dstatic) return;
+  const auto dgates = [&](int direction) {
+    return layer.matrix(layer.dgates[direction], kGates * layer.hidden, layer.dtype);
+  };
+  const auto direct = Matrix::of(dx, layer.steps, layer.batch, input.features, layer.dtype);
+  if (dx && direct && !is_transformed(layer, input)) {
+    products_.assign(*direct, dgates(0), as_matrix(context_, weights[0].w_ih));
+    if (layer.directions == 2)
+      products_.add(*direct, dgates(1), as_matrix(context_, weights[1].w_ih));
+    return;
+  }
+
+  const DType wide = widened(layer.dtype);
+  if (!scratch_) scratch_ = context_.allocate(capacity_, wide);
+  const int64_t tokens = layer.token(layer.steps, 0);
+  for (int d = 0; d < layer.directions; ++d)
+    products_.assign(
+        layer.matrix(advanced(scratch_, d * tokens * input.features, wide), input.features, wide),
+        dgates(d), as_matrix(context_, weights[d].w_ih));
+  context_.launch(
+      with_type(layer.dtype, []<class T>(T) { return unstage_kernel<T>; }),
+      context_.covering(std::max(tokens * kWarpSize, int64_t{layer.batch} * input.features)),
+      Unstaging{layer, scratch_, input.step_features, input.features, dx, dstatic});
+}
+
+}  // namespace fl::cuda

@@ -1,0 +1,89 @@
+// One layer of a call, both directions together, as the kernels of every tier receive it.
+#pragma once
+
+#include "cuda/marks.h"
+#include "cuda/matrix.h"
+
+namespace fl::cuda {
+
+// One direction's part of the tape: dense matrices of [steps * batch] rows.
+struct Record {
+  void* gates = nullptr;     // Real [4 * hidden]: first the input's product, then the activations.
+  void* c_before = nullptr;  // Real [hidden]. This and the next are null if nothing is recorded.
+  void* h_before = nullptr;  // T [output], as the gates saw it; zeros at steps that are not active.
+};
+
+// Where a call's tape keeps each matrix. They are padded so that each can start 16-byte aligned.
+class Tape {
+ public:
+  static int64_t width(const Sizes& sizes);
+
+  Tape(const Lstm& call, const View& tape);
+  Record record(int64_t layer, int64_t direction) const;
+  void* output(int64_t layer) const;  // T [width], for every layer but the last.
+
+ private:
+  void* matrix(int64_t columns_before, int64_t matrices_before) const;
+
+  Sizes sizes_;
+  int64_t rows_;
+  const View& tape_;
+};
+
+struct Layer {
+  Layer(const Lstm& call, int64_t index, Marks marks);
+
+  FL_INLINE bool reversed(int direction) const { return reverse != (direction == 1); }
+  FL_INLINE int time_of(int step, int direction) const {
+    return reversed(direction) ? steps - 1 - step : step;
+  }
+  FL_INLINE int64_t token(int t, int row) const { return int64_t{t} * batch + row; }
+  FL_INLINE int64_t stream(int row) const { return slots ? slots(row) : row; }
+  FL_INLINE int64_t cell(int direction) const { return int64_t{index} * directions + direction; }
+
+  // A matrix with a row for every token.
+  Matrix matrix(void* data, int64_t columns, DType type) const {
+    return Matrix::dense(data, token(steps, 0), columns, type);
+  }
+
+  int index, steps, batch, hidden, output, directions;
+  bool reverse;
+  bool last_only = false;  // y or dy holds one step, and its stride over steps is zero.
+  DType dtype;
+  Marks marks;
+  Indices slots;
+  Dropout dropout;
+  Record records[2];
+};
+
+struct ForwardLayer : Layer {
+  using Layer::Layer;
+
+  Variant variant;
+  Array b_ih[2], b_hh[2], peepholes[2];
+  Array h_initial, c_initial, h_final, c_final;  // [directions, streams, units]
+  Array y;                                       // [steps, batch, width]
+  Array cells[2];                                // [steps, batch, hidden]
+};
+
+struct BackwardLayer : Layer {
+  using Layer::Layer;
+
+  Array dy;
+  Array dcells[2];
+  Array dh_final, dc_final, dh_initial, dc_initial;  // [directions, batch, units]
+  void* dgates[2] = {};                              // T [steps * batch, 4 * hidden]
+  void* dbiases = nullptr;  // Real [directions, batch, 4 * hidden]: dgates, summed over the steps.
+};
+
+// The parts of a call's arrays that belong to a layer. Absent views give absent arrays.
+Array state_of(const View& state, const Layer& layer);
+Array cells_of(const View& cells, const Layer& layer, int direction);
+Array output_of(const View& y, Output output);
+
+inline std::span<const CellWeights> weights_of(std::span<const CellWeights> cells,
+                                               const Layer& layer) {
+  return cells.subspan(layer.cell(0), layer.directions);
+}
+
+}  // namespace fl::cuda

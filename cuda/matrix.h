@@ -1,0 +1,80 @@
+// Dense matrices on the device, and their products through cuBLAS.
+#pragma once
+
+#include <optional>
+
+#include "cuda/context.h"
+#include "cuda/cublas_abi.h"
+
+namespace fl::cuda {
+
+// Row-major, with `stride` elements from one row to the next.
+struct Matrix {
+  static Matrix dense(void* data, int64_t rows, int64_t columns, DType dtype) {
+    return {data, rows, columns, columns, dtype};
+  }
+
+  static Matrix allocate(Context& context, int64_t rows, int64_t columns, DType dtype) {
+    return dense(context.allocate(rows * columns, dtype), rows, columns, dtype);
+  }
+
+  // A two-axis view, or the [steps * batch] rows of a sequence, if its strides make it a matrix.
+  static std::optional<Matrix> of(const View& view);
+  static std::optional<Matrix> of(const Array& sequence, int64_t steps, int64_t batch,
+                                  int64_t columns, DType dtype);
+
+  Matrix slice(int64_t first_row, int64_t count) const {
+    return {advanced(data, first_row * stride, dtype), count, columns, stride, dtype};
+  }
+
+  Array array() const { return {data, stride, 1}; }
+  Array sequence(int64_t batch) const { return {data, batch * stride, stride, 1}; }
+
+  void* data = nullptr;
+  int64_t rows = 0, columns = 0, stride = 0;
+  DType dtype = DType::kFloat32;
+};
+
+// A factor of a product.
+struct Factor {
+  Factor(const Matrix& matrix, bool transposed = false) : matrix(matrix), transposed(transposed) {}
+  Matrix matrix;
+  bool transposed;
+};
+
+inline Factor transposed(const Matrix& matrix) { return {matrix, true}; }
+
+// Copies between two-axis arrays of one dtype. An absent source is zeros.
+void copy(Context& context, const Array& source, const Array& target, int64_t rows, int64_t columns,
+          DType dtype);
+
+// The view itself if it is a matrix, or else a copy that is.
+Matrix as_matrix(Context& context, const View& view);
+
+// `path` is that of a cuBLAS library. Needed once, before the first product.
+void load_cublas(const std::string& path);
+
+// Borrows a cuBLAS handle at its first product, and gives it back when it ends.
+class Products {
+ public:
+  Products(Context& context, bool tf32) : context_(context), tf32_(tf32) {}
+  Products(const Products&) = delete;
+  ~Products();
+
+  // c = a b, or c += a b. The factors share a dtype, and c has that or the widened one.
+  void assign(const Matrix& c, const Factor& a, const Factor& b) { multiply(c, a, b, false); }
+  void add(const Matrix& c, const Factor& a, const Factor& b) { multiply(c, a, b, true); }
+
+  // c = a b, whatever the strides of c.
+  void assign(const View& c, const Factor& a, const Factor& b);
+
+ private:
+  void multiply(const Matrix& c, const Factor& a, const Factor& b, bool add);
+  void borrow_handle();
+
+  Context& context_;
+  bool tf32_;
+  cublas::Handle handle_ = nullptr;
+};
+
+}  // namespace fl::cuda

@@ -1,0 +1,130 @@
+#define FL_WITH_GRID_BARRIER
+
+#include "cuda/single_step.h"
+
+#include "cuda/input_row.h"
+#include "cuda/lanes.h"
+#include "cuda/mark_rows.h"
+
+namespace fl::cuda {
+namespace {
+
+constexpr int kRows = kSingleStepRows;
+static_assert(kRows <= kWarps, "each row is staged by its own warp");
+
+struct SingleStep {
+  ForwardLayer layer;
+  Input input;
+  Marking marking;
+  Array w_ih[2], w_hh[2];
+};
+
+// Adds this lane's share of a unit's four rows of `weights`, times each of `rows` operands.
+template <class T>
+FL_DEVICE void accumulate(Real<T> (&sums)[kRows][kGates], const Array& weights, int unit,
+                          int hidden, int depth, const T* operands, int stride, int rows) {
+  FL_UNROLL(4)
+  for (int k = lane_index(); k < depth; k += kWarpSize) {
+    Real<T> w[kGates];
+    FL_UNROLL()
+    for (int gate = 0; gate < kGates; ++gate)
+      w[gate] = widen(weights.at<T>(gate * hidden + unit, k));
+    FL_UNROLL()
+    for (int row = 0; row < kRows; ++row) {
+      const Real<T> x = row < rows ? widen(operands[row * stride + k]) : 0;
+      FL_UNROLL()
+      for (int gate = 0; gate < kGates; ++gate) sums[row][gate] += w[gate] * x;
+    }
+  }
+}
+
+// Every block stages [x, h] of some rows in shared memory, and each warp multiplies whole units.
+template <class T>
+FL_DEVICE void multiply_rows(const SingleStep& p, int direction, int first_row, int rows) {
+  const ForwardLayer& layer = p.layer;
+  const int hidden = layer.hidden, features = p.input.features, stride = features + hidden;
+  T* const operands = reinterpret_cast<T*>(shared_memory());
+  if (const int row = warp_index(); row < rows)
+    gather_input(layer, p.input, direction, 0, first_row + row, operands + row * stride);
+  for (int i = thread_index(); i < rows * hidden; i += kThreads) {
+    const int row = i / hidden, unit = i % hidden;
+    const ForwardLane<T> lane(layer, {direction, first_row + row, unit});
+    operands[row * stride + features + unit] =
+        lane.operand(lane.initial_h(), lane.recurrent_scale());
+  }
+  sync_block();
+
+  auto* const gates = static_cast<Real<T>*>(layer.records[direction].gates);
+  each_by_warp(hidden, [&](int64_t unit) {
+    Real<T> sums[kRows][kGates] = {};
+    accumulate(sums, p.w_ih[direction], unit, hidden, features, operands, stride, rows);
+    accumulate(sums, p.w_hh[direction], unit, hidden, hidden, operands + features, stride, rows);
+    FL_UNROLL()
+    for (int row = 0; row < kRows; ++row) {
+      if (row >= rows) break;
+      FL_UNROLL()
+      for (int gate = 0; gate < kGates; ++gate) {
+        Real<T> sum = sums[row][gate];
+        FL_UNROLL()
+        for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) sum += shuffle_xor(sum, lanes);
+        if (lane_index() == 0)
+          gates[(int64_t{first_row + row} * kGates + gate) * hidden + unit] = sum;
+      }
+    }
+  });
+  sync_block();
+}
+
+template <class T>
+FL_RESIDENT_KERNEL void single_step_kernel(FL_PARAMETER(SingleStep) p) {
+  const ForwardLayer& layer = p.layer;
+  if (p.marking.marks.data) {
+    mark_rows(p.marking);
+    sync_grid();
+  }
+  for (int direction = 0; direction < layer.directions; ++direction)
+    for (int row = 0; row < layer.batch; row += kRows)
+      multiply_rows<T>(p, direction, row, layer.batch - row < kRows ? layer.batch - row : kRows);
+  sync_grid();
+
+  each_by_thread(int64_t{layer.directions} * layer.batch * layer.hidden, [&](int64_t i) {
+    const ForwardLane<T> lane(layer, place_of(i, layer, layer.hidden));
+    const auto [product, mark] = lane.fetch(0);
+    Real<T> c = lane.begin_c(), h = lane.begin_h();
+    const auto cell = lane.advance_c(0, mark, product + lane.biases(), c);
+    lane.write(0, cell);
+    lane.write(0, mark, lane.advance_h(0, mark, cell.fresh, lane.recurrent_scale(), h));
+    lane.end_c(c);
+    lane.end_h(h);
+  });
+}
+
+auto kernel_for(DType dtype) {
+  return with_type(dtype, []<class T>(T) { return single_step_kernel<T>; });
+}
+
+}  // namespace
+
+Grid single_step_grid(Context& context, const Sizes& sizes, DType dtype, int64_t batch) {
+  const int64_t depth = std::max(sizes.input, sizes.input_of(sizes.layers - 1)) + sizes.hidden;
+  const int64_t bytes = std::min<int64_t>(batch, kRows) * depth * size_of(dtype);
+  if (bytes > context.card().shared_bytes) return {};
+  Grid grid{.shared_bytes = static_cast<int>(bytes), .cooperative = true};
+  const int resident =
+      context.resident_blocks(reinterpret_cast<const void*>(kernel_for(dtype)), grid);
+  grid.blocks = std::min<int64_t>(ceil_div(sizes.hidden, kWarps), resident);
+  return grid;
+}
+
+void run_single_step(Context& context, const Grid& grid, const ForwardLayer& layer,
+                     const Input& input, std::span<const CellWeights> weights,
+                     const Marking& marking) {
+  SingleStep step{layer, input, marking};
+  for (int d = 0; d < layer.directions; ++d) {
+    step.w_ih[d] = Array(weights[d].w_ih);
+    step.w_hh[d] = Array(weights[d].w_hh);
+  }
+  context.launch(kernel_for(layer.dtype), grid, step);
+}
+
+}  // namespace fl::cuda

@@ -1,0 +1,220 @@
+#include "cuda/lanes.h"
+#include "cuda/steps.h"
+
+namespace fl::cuda {
+namespace {
+
+// A projection's product comes between the two sides of a step, so each then has its own launch.
+enum Sides { kCellSide = 1, kOutputSide = 2, kBothSides = 3 };
+
+template <class AnyLayer, class Scratch>
+struct Step {
+  AnyLayer layer;
+  Scratch scratch;
+  int step;  // -1 is the state before the first step.
+  Sides sides;
+};
+
+using ForwardStep = Step<ForwardLayer, ForwardSteps::Scratch>;
+using BackwardStep = Step<BackwardLayer, BackwardSteps::Scratch>;
+
+FL_INLINE int units_of(const Layer& layer, Sides sides) {
+  return sides == kCellSide ? layer.hidden : layer.output;
+}
+
+FL_INLINE int64_t lanes_of(const Layer& layer, Sides sides) {
+  return int64_t{layer.directions} * layer.batch * units_of(layer, sides);
+}
+
+template <class Element>
+FL_DEVICE Element& element(const Matrix& matrix, int64_t index) {
+  return static_cast<Element*>(matrix.data)[index];
+}
+
+template <class T>
+FL_KERNEL void forward_step_kernel(FL_PARAMETER(ForwardStep) p) {
+  using Number = Real<T>;
+  const bool begins = p.step < 0, ends = p.step == p.layer.steps - 1;
+  each_by_thread(lanes_of(p.layer, p.sides), [&](int64_t i) {
+    const ForwardLane<T> lane(p.layer, place_of(i, p.layer, units_of(p.layer, p.sides)));
+    const int t = lane.time_of(p.step);
+    Number fresh = 0;
+    if (p.sides & kCellSide) {
+      Number c = begins ? lane.begin_c() : element<Number>(p.scratch.c, i);
+      if (!begins) {
+        const auto [product, mark] = lane.fetch(t);
+        const auto step = lane.advance_c(t, mark, product + lane.biases(), c);
+        lane.write(t, step);
+        fresh = step.fresh;
+      }
+      element<Number>(p.scratch.c, i) = c;
+      if (p.sides == kCellSide) element<T>(p.scratch.unprojected, i) = narrow<T>(fresh);
+      if (ends) lane.end_c(c);
+    }
+    if (p.sides & kOutputSide) {
+      const Number scale = lane.recurrent_scale();
+      Number h = begins ? lane.begin_h() : element<Number>(p.scratch.h, i);
+      if (!begins) {
+        if (p.sides == kOutputSide) fresh = element<Number>(p.scratch.projected, i);
+        const Mark mark = lane.mark(t);
+        lane.write(t, mark, lane.advance_h(t, mark, fresh, scale, h));
+      }
+      element<Number>(p.scratch.h, i) = h;
+      element<T>(p.scratch.operand, i) = lane.operand(h, scale);
+      if (ends) lane.end_h(h);
+    }
+  });
+}
+
+template <class T>
+FL_KERNEL void backward_step_kernel(FL_PARAMETER(BackwardStep) p) {
+  using Number = Real<T>;
+  using Lane = BackwardLane<T>;
+  const bool begins = p.step == p.layer.steps - 1, ends = p.step < 0;
+  const int units = units_of(p.layer, p.sides);
+  each_by_thread(lanes_of(p.layer, p.sides), [&](int64_t i) {
+    const Place at = place_of(i, p.layer, units);
+    const Lane lane(p.layer, at);
+    const int t = lane.time_of(p.step);
+    const int64_t in_sequence =
+        (at.direction * p.layer.token(p.layer.steps, 0) + p.layer.token(t, at.row)) * units +
+        at.unit;
+    Number dfresh = 0;
+    if (p.sides & kOutputSide) {
+      auto& saved = static_cast<typename Lane::OutputCarry*>(p.scratch.output_carries)[i];
+      auto carry = begins ? lane.begin_h() : saved;
+      if (!begins)
+        carry.dh += masked(element<Number>(p.scratch.drecurrent, i), lane.recurrent_scale());
+      if (ends) {
+        lane.end_h(carry);
+      } else {
+        dfresh = lane.retreat_h(t, lane.mark(t), lane.fetch_dy(t), carry);
+        if (p.sides == kOutputSide)
+          element<T>(p.scratch.dprojected, in_sequence) = narrow<T>(dfresh);
+        saved = carry;
+      }
+    }
+    if (p.sides & kCellSide) {
+      auto& saved = static_cast<typename Lane::CellCarry*>(p.scratch.cell_carries)[i];
+      auto carry = begins ? lane.begin_c() : saved;
+      if (ends) return lane.end_c(carry);
+      const Mark mark = lane.mark(t);
+      const auto fetched = lane.fetch(t);
+      if (p.sides == kCellSide) {
+        dfresh = element<Number>(p.scratch.dunprojected, i);
+        element<T>(p.scratch.unprojected, in_sequence) =
+            narrow<T>(mark.active() ? Lane::Equations::output(fetched.gates, fetched.c_before) : 0);
+      }
+      lane.retreat_c(t, mark, fetched, dfresh, carry);
+      saved = carry;
+    }
+  });
+}
+
+struct RecurrentWeights {
+  RecurrentWeights(Context& context, std::span<const CellWeights> weights)
+      : projects(static_cast<bool>(weights[0].w_hr)) {
+    for (size_t direction = 0; direction < weights.size(); ++direction) {
+      w_hh[direction] = as_matrix(context, weights[direction].w_hh);
+      if (projects) w_hr[direction] = as_matrix(context, weights[direction].w_hr);
+    }
+  }
+
+  bool projects;
+  Matrix w_hh[2], w_hr[2];
+};
+
+// A direction's half of a scratch matrix.
+Matrix part(const Matrix& matrix, const Layer& layer, int direction) {
+  const int64_t rows = matrix.rows / layer.directions;
+  return matrix.slice(direction * rows, rows);
+}
+
+// The rows that a direction works on at a step, of a matrix with a row for every token.
+Matrix rows_at(const Matrix& matrix, const Layer& layer, int step, int direction) {
+  return matrix.slice(layer.token(layer.time_of(step, direction), 0), layer.batch);
+}
+
+}  // namespace
+
+ForwardSteps::ForwardSteps(Context& context, Products& products, const Lstm& call)
+    : context_(context), products_(products) {
+  const Sizes& sizes = call.weights.sizes;
+  const DType dtype = call.weights.dtype, wide = widened(dtype);
+  const int64_t rows = sizes.directions * call.batch;
+  scratch_.c = Matrix::allocate(context, rows, sizes.hidden, wide);
+  scratch_.h = Matrix::allocate(context, rows, sizes.output(), wide);
+  scratch_.operand = Matrix::allocate(context, rows, sizes.output(), dtype);
+  if (!sizes.projection) return;
+  scratch_.unprojected = Matrix::allocate(context, rows, sizes.hidden, dtype);
+  scratch_.projected = Matrix::allocate(context, rows, sizes.projection, wide);
+}
+
+void ForwardSteps::run(const ForwardLayer& layer, std::span<const CellWeights> weights) {
+  const RecurrentWeights w(context_, weights);
+  const auto kernel = with_type(layer.dtype, []<class T>(T) { return forward_step_kernel<T>; });
+  for (int step = -1; step < layer.steps; ++step) {
+    const auto launch = [&](Sides sides) {
+      context_.launch(kernel, context_.covering(lanes_of(layer, sides)),
+                      ForwardStep{layer, scratch_, step, sides});
+    };
+    for (int d = 0; d < layer.directions && step >= 0; ++d) {
+      const Matrix gates =
+          layer.matrix(layer.records[d].gates, kGates * layer.hidden, widened(layer.dtype));
+      products_.add(rows_at(gates, layer, step, d), part(scratch_.operand, layer, d),
+                    transposed(w.w_hh[d]));
+    }
+    launch(w.projects ? kCellSide : kBothSides);
+    if (!w.projects) continue;
+    for (int d = 0; d < layer.directions && step >= 0; ++d)
+      products_.assign(part(scratch_.projected, layer, d), part(scratch_.unprojected, layer, d),
+                       transposed(w.w_hr[d]));
+    launch(kOutputSide);
+  }
+}
+
+BackwardSteps::BackwardSteps(Context& context, Products& products, const Lstm& call)
+    : context_(context), products_(products) {
+  const Sizes& sizes = call.weights.sizes;
+  const DType dtype = call.weights.dtype, wide = widened(dtype);
+  const int64_t rows = sizes.directions * call.batch;
+  with_type(dtype, [&]<class T>(T) {
+    using Lane = BackwardLane<T>;
+    scratch_.output_carries = context.allocate<typename Lane::OutputCarry>(rows * sizes.output());
+    scratch_.cell_carries = context.allocate<typename Lane::CellCarry>(rows * sizes.hidden);
+  });
+  scratch_.drecurrent = Matrix::allocate(context, rows, sizes.output(), wide);
+  if (!sizes.projection) return;
+  scratch_.dunprojected = Matrix::allocate(context, rows, sizes.hidden, wide);
+  scratch_.dprojected = Matrix::allocate(context, rows * call.steps, sizes.projection, dtype);
+  scratch_.unprojected = Matrix::allocate(context, rows * call.steps, sizes.hidden, dtype);
+}
+
+void BackwardSteps::run(const BackwardLayer& layer, std::span<const CellWeights> weights,
+                        std::span<const CellWeights> dweights) {
+  const RecurrentWeights w(context_, weights);
+  const auto kernel = with_type(layer.dtype, []<class T>(T) { return backward_step_kernel<T>; });
+  for (int step = layer.steps - 1; step >= -1; --step) {
+    const auto launch = [&](Sides sides) {
+      context_.launch(kernel, context_.covering(lanes_of(layer, sides)),
+                      BackwardStep{layer, scratch_, step, sides});
+    };
+    if (w.projects) {
+      launch(kOutputSide);
+      for (int d = 0; d < layer.directions && step >= 0; ++d)
+        products_.assign(part(scratch_.dunprojected, layer, d),
+                         rows_at(part(scratch_.dprojected, layer, d), layer, step, d), w.w_hr[d]);
+    }
+    launch(w.projects ? kCellSide : kBothSides);
+    for (int d = 0; d < layer.directions && step >= 0; ++d) {
+      const Matrix dgates = layer.matrix(layer.dgates[d], kGates * layer.hidden, layer.dtype);
+      products_.assign(part(scratch_.drecurrent, layer, d), rows_at(dgates, layer, step, d),
+                       w.w_hh[d]);
+    }
+  }
+  for (size_t d = 0; d < dweights.size() && w.projects; ++d)
+    products_.assign(dweights[d].w_hr, transposed(part(scratch_.dprojected, layer, d)),
+                     part(scratch_.unprojected, layer, d));
+}
+
+}  // namespace fl::cuda

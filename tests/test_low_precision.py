@@ -36,7 +36,7 @@ def test_values_that_the_format_holds_exactly_lose_nothing(device, pack):
         for scale, arrays in ((2.0**-7, [call.x, call.state.h]), (2.0**-10, matrices)):
             for array in arrays:
                 array[...] = rng.integers(-127, 128, array.shape) * scale
-                array[..., rng.integers(array.shape[-1])] = 127 * scale
+                array[..., ::32], array[..., 1::32] = 127 * scale, -127 * scale
         actual, expected = run_on(device, case, call=call), run(reference, call)
         for name in expected:
             assert_close(

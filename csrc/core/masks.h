@@ -53,11 +53,19 @@ FL_INLINE uint64_t scramble(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// The part of a key that a loop over rows and steps can compute once.
+FL_INLINE uint64_t mask_family(uint64_t seed, Purpose purpose, int64_t place) {
+  return scramble(scramble(seed) ^
+                  (static_cast<uint64_t>(place) * 8 + static_cast<uint64_t>(purpose)));
+}
+
+FL_INLINE uint64_t mask_key(uint64_t family, int64_t stream, uint64_t counter) {
+  return scramble(scramble(family ^ static_cast<uint64_t>(stream)) ^ counter);
+}
+
 FL_INLINE uint64_t mask_key(uint64_t seed, Purpose purpose, int64_t place, int64_t stream,
                             uint64_t counter) {
-  const uint64_t use = static_cast<uint64_t>(place) * 8 + static_cast<uint64_t>(purpose);
-  return scramble(scramble(scramble(scramble(seed) ^ use) ^ static_cast<uint64_t>(stream)) ^
-                  counter);
+  return mask_key(mask_family(seed, purpose, place), stream, counter);
 }
 
 // A uniform draw below 2^kDrawBits. `Units` is uint32_t or a vector of them. The multipliers are

@@ -1,6 +1,7 @@
 // Working memory.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/block.h"
@@ -15,8 +16,8 @@ inline constexpr int64_t kOwnLines = 1024;  // The same for small objects, which
 // The product of sizes, or a MemoryError if no machine could hold that much.
 int64_t checked_product(int64_t a, int64_t b);
 
-// The scratch of one call, uninitialised. Each thread keeps one block for the smaller pieces from
-// call to call, so that a short call allocates nothing.
+// The scratch of one call, uninitialised. Each thread keeps a small block from call to call, and
+// takes one large recycled block when that runs out, so that a repeated call allocates nothing.
 class Arena {
  public:
   Arena();
@@ -46,17 +47,18 @@ class Arena {
  private:
   char* take_bytes(int64_t bytes) {
     bytes = round_up(bytes, kCacheLine);
-    if (kSanitized || bytes >= kHugePage) return take_block(bytes);
-    wanted_ += bytes;
-    if (bytes >= block_.size() - used_) return take_block(bytes);
-    used_ += bytes;
-    return block_.data() + (used_ - bytes);
+    if (kSanitized) return overflow_.emplace_back(bytes).data();
+    taken_ += bytes;
+    if (bytes >= left_) return take_beyond(bytes);
+    left_ -= bytes;
+    return std::exchange(next_, next_ + bytes);
   }
-  char* take_block(int64_t bytes);
+  char* take_beyond(int64_t bytes);
 
-  Block block_;
-  int64_t used_ = 0, wanted_ = 0;
-  std::vector<Block> overflow_;
+  Block kept_, large_;
+  std::vector<Block> overflow_;  // Only while the sizes above are being learnt.
+  char* next_;
+  int64_t left_, taken_ = 0;
 };
 
 inline int64_t checked_product(int64_t a, int64_t b) {

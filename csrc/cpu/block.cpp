@@ -86,7 +86,8 @@ class Pool {
   static constexpr int64_t kMostWaiting = int64_t{1} << 30, kLeastReclaimable = 32 << 20;
 
   Span fresh(int64_t bytes) {
-    while (count_ > 0 && live_ + waiting_bytes_ + bytes > most_live_) drop_oldest();
+    while (count_ > 0 && live_ + waiting_bytes_ + bytes > most_live_ + most_live_ / 8)
+      drop_oldest();
     Span span = map(bytes);
     for (; !span.data && count_ > 0; span = map(bytes)) drop_oldest();
     return span;

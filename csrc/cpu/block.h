@@ -2,7 +2,7 @@
 //
 // The system clears each fresh page at its first touch, which costs a training step a fifth of its
 // time. So freed blocks wait for the next request of about their size. Waiting and live blocks
-// together never exceed the most that were live at once, nor do more than 1 GiB wait.
+// together stay within 9/8 of the most that were live at once, and at most 1 GiB waits.
 #pragma once
 
 #include <memory>

@@ -123,7 +123,8 @@ class Chunk {
       kernels.add(spare, scale, source, nullptr, cell.features);
       source = spare;
     }
-    sources_[source_count_] = cell.masks.input(spare, source, t, row, {0, cell.features});
+    if (cell.masks.on_input()) source = cell.masks.input(spare, source, t, row, {0, cell.features});
+    sources_[source_count_] = source;
     first_tokens_[source_count_] = static_cast<int32_t>(token_count_);
     return static_cast<int32_t>(source_count_++);
   }

@@ -30,11 +30,10 @@ CostModel::CostModel(const Lstm& call, const Job& job, double meeting)
       recurrent_(real(sizes_.output())),
       input_(real(sizes_.input + (sizes_.layers - 1) * sizes_.width()) / real(sizes_.layers)) {}
 
-double CostModel::fork() const { return 500 + 7 * meeting_; }
 double CostModel::diagonal() const { return 500 + 5 * meeting_; }
 
 double CostModel::cycles(const Plan& plan) const {
-  const double start = plan.team().size() > 1 ? fork() : 0;
+  const double start = plan.team().size() > 1 ? fork_cycles(meeting_) : 0;
   if (!plan.layer_crews)
     return start + real(sizes_.cells() / plan.direction_crews) * cell_cycles(plan);
   const double windows = steps_ / real(plan.window_steps);

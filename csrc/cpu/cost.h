@@ -5,15 +5,15 @@
 
 namespace fl::cpu {
 
+// What starting and ending a team costs.
+inline double fork_cycles(double meeting) { return 500 + 7 * meeting; }
+
 class CostModel {
  public:
   // `meeting` is the time that threads take to wait for each other once.
   CostModel(const Lstm& call, const Job& job, double meeting);
 
   double cycles(const Plan& plan) const;
-
-  // What starting and ending a team costs.
-  double fork() const;
 
   // Of one slice of one cell.
   double weight_bytes(const Plan& plan) const { return bytes_per_k(plan) * (input_ + recurrent_); }

@@ -16,27 +16,32 @@ class CellMasks {
       : kernels_(kernels),
         dropout_(call.dropout),
         timeline_(timeline),
-        seed_(call.dropout.seed.get()),
-        layer_(layer),
-        cell_(call.weights.sizes.cell(layer, direction)) {}
+        between_layers_(layer > 0 && dropout_.between_layers) {
+    if (!on_input() && !dropout_.recurrent && !dropout_.zoneout) return;
+    const int64_t cell = call.weights.sizes.cell(layer, direction);
+    for (int purpose = 0; purpose < kPurposes; ++purpose)
+      families_[purpose] =
+          mask_family(dropout_.seed.get(), Purpose(purpose),
+                      Purpose(purpose) == Purpose::kBetweenLayers ? layer - 1 : cell);
+  }
 
-  bool on_input() const { return dropout_.input || between_layers(); }
+  bool on_input() const { return dropout_.input || between_layers_; }
 
   // Masks the layer's input, or its gradient. Returns `in` itself if there is no mask.
   const T* input(T* out, const T* in, int64_t t, int64_t row, Range columns) const {
-    if (between_layers()) {
+    if (between_layers_) {
       drop(out, in, nullptr, columns, dropout_.between_layers,
-           key(Purpose::kBetweenLayers, layer_ - 1, row, dropout_.step_offset + t));
+           key(Purpose::kBetweenLayers, row, dropout_.step_offset + t));
       in = out;
     }
     if (!dropout_.input) return in;
-    drop(out, in, nullptr, columns, dropout_.input, key(Purpose::kInput, cell_, row, 0));
+    drop(out, in, nullptr, columns, dropout_.input, key(Purpose::kInput, row, 0));
     return out;
   }
 
   // out = mask * in + addend, where `addend` may be null.
   void recurrent(T* out, const T* in, const T* addend, int64_t row, Range columns) const {
-    drop(out, in, addend, columns, dropout_.recurrent, key(Purpose::kRecurrent, cell_, row, 0));
+    drop(out, in, addend, columns, dropout_.recurrent, key(Purpose::kRecurrent, row, 0));
   }
 
   // out = fresh where a unit moves on and `previous` where it stays. Either may be null, for zeros.
@@ -44,7 +49,7 @@ class CellMasks {
                Range columns) const {
     const Rate& rate = dropout_.zoneout;
     const T stays = dropout_.training ? 0 : T(rate.p);
-    Mask<T> mask{key(purpose, cell_, row, dropout_.step_offset + t),
+    Mask<T> mask{key(purpose, row, dropout_.step_offset + t),
                  columns.begin,
                  dropout_.training ? rate.threshold : 0,
                  1 - stays,
@@ -60,10 +65,10 @@ class CellMasks {
   }
 
  private:
-  bool between_layers() const { return layer_ > 0 && dropout_.between_layers; }
+  static constexpr int kPurposes = static_cast<int>(Purpose::kWord);
 
-  uint64_t key(Purpose purpose, int64_t place, int64_t row, uint64_t counter) const {
-    return mask_key(seed_, purpose, place, timeline_.stream(row), counter);
+  uint64_t key(Purpose purpose, int64_t row, uint64_t counter) const {
+    return mask_key(families_[static_cast<int>(purpose)], timeline_.stream(row), counter);
   }
 
   void drop(T* out, const T* in, const T* addend, Range columns, const Rate& rate,
@@ -75,8 +80,8 @@ class CellMasks {
   const Kernels<T>& kernels_;
   const Dropout& dropout_;
   const Timeline& timeline_;
-  uint64_t seed_;
-  int64_t layer_, cell_;
+  bool between_layers_;
+  uint64_t families_[kPurposes] = {};
 };
 
 }  // namespace fl::cpu

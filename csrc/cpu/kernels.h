@@ -28,10 +28,26 @@ inline constexpr int kFormats = 4;
 // L2.
 inline constexpr int64_t kDepthBlock = 512;
 
+// The size of the block that starts at k. All but the last are equal, so that each has the time to
+// prefetch the next.
+FL_INLINE constexpr int64_t block_depth(int64_t depth, int64_t k) {
+  if (depth <= kDepthBlock) return depth;
+  const int64_t even = round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), 64);
+  return even < depth - k ? even : depth - k;
+}
+
+// What kInt8 keeps for each column.
+struct Levels {
+  const float* scales;
+  const float* sums;  // Of the levels in each block of k.
+  int64_t block_stride;
+};
+
 struct Panels {
   const char* data;
-  int64_t stride;       // Bytes from one panel to the next.
-  const float* scales;  // kInt8 only.
+  int64_t stride;  // Bytes from one panel to the next.
+  int64_t depth;
+  Levels levels = {};
 };
 
 // B read in place from a weight matrix, one row per column of B. One of its strides is 1.

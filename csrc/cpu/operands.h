@@ -17,8 +17,13 @@ struct Operand {
   }
 
   Operand from_panel(int64_t panel, int64_t panel_width) const {
-    const float* scales = panels.scales ? panels.scales + panel * panel_width : nullptr;
-    return {{panels.data + panel * panels.stride, panels.stride, scales}, format};
+    Operand rest = *this;
+    rest.panels.data += panel * panels.stride;
+    if (Levels& levels = rest.panels.levels; levels.scales) {
+      levels.scales += panel * panel_width;
+      levels.sums += panel * panel_width;
+    }
+    return rest;
   }
 
   Panels panels = {};
@@ -58,7 +63,7 @@ class Packer {
   }
 
   Operand<T> operand(const T* panels, int64_t depth) const {
-    return {{reinterpret_cast<const char*>(panels), depth * panel_ * int64_t{sizeof(T)}, nullptr}};
+    return {{reinterpret_cast<const char*>(panels), depth * panel_ * int64_t{sizeof(T)}, depth}};
   }
 
   // B[k][gate columns of `units`] = w[gate * hidden + unit][k]

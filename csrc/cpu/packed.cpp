@@ -48,8 +48,9 @@ void regroup(char* to, const float* from, int64_t depth, int64_t width, int grou
         *out++ = convert(k < depth ? from[k * width + n] : 0.0f, n);
 }
 
-void narrow_panel(Format format, char* to, float* scales, const float* from, int64_t depth,
-                  int64_t width, int group) {
+// `scales` heads a column of rows `stride` apart, whose others receive the sums of each block.
+void narrow_panel(Format format, char* to, float* scales, int64_t stride, const float* from,
+                  int64_t depth, int64_t width, int group) {
   if (format == Format::kBFloat16)
     return regroup<uint16_t>(to, from, depth, width, group,
                              [](float x, int64_t) { return to_bfloat16(x); });
@@ -63,10 +64,19 @@ void narrow_panel(Format format, char* to, float* scales, const float* from, int
       if (!std::isfinite(x)) fail(Fault::kValue, "weights must be finite for int8, got ", x);
       scales[n] = std::max(scales[n], std::fabs(x) / 127);
     }
-  regroup<uint8_t>(to, from, depth, width, group, [&](float x, int64_t n) {
-    const long level = scales[n] > 0 ? std::lrint(x / scales[n]) : 0;
-    return static_cast<uint8_t>(128 + std::clamp(level, -127L, 127L));
-  });
+  const auto level = [&](float x, int64_t n) {
+    return std::clamp(scales[n] > 0 ? std::lrint(x / scales[n]) : 0, -127L, 127L);
+  };
+  regroup<uint8_t>(to, from, depth, width, group,
+                   [&](float x, int64_t n) { return static_cast<uint8_t>(128 + level(x, n)); });
+  float* sums = scales;
+  int64_t k = 0;
+  do {
+    std::fill_n(sums += stride, width, 0.0f);
+    for (const int64_t end = k + block_depth(depth, k); k < end; ++k)
+      for (int64_t n = 0; n < width; ++n)
+        sums[n] += static_cast<float>(level(from[k * width + n], n));
+  } while (k < depth);
 }
 
 }  // namespace
@@ -88,7 +98,8 @@ void Packed::pack(const Weights& weights) {
     return round_up(round_up(depth, group) * width * weight_bytes<T>(format_), kCacheLine);
   };
   const auto matrix_bytes = [&](int64_t depth, int64_t columns) {
-    const int64_t scales = format_ == Format::kInt8 ? width * int64_t{sizeof(float)} : 0;
+    const int64_t scales =
+        format_ == Format::kInt8 ? (depth / kDepthBlock + 2) * width * int64_t{sizeof(float)} : 0;
     return checked_product(ceil_div(columns, width), panel_bytes(depth) + scales);
   };
   const int64_t vector_bytes = gate_columns * int64_t{sizeof(T)};
@@ -118,10 +129,12 @@ void Packed::pack(const Weights& weights) {
       gates ? packer.gates_transposed(full, w, some) : packer.transposed(full, w, some);
       if constexpr (std::is_same_v<T, float>)
         if (format_ != Format::kFull)
-          narrow_panel(format_, to, scales ? scales + panel * width : nullptr, full, depth, width,
-                       group);
+          narrow_panel(format_, to, scales ? scales + panel * width : nullptr, panels * width, full,
+                       depth, width, group);
     }
-    return Operand<T>{{data, stride, scales}, format_};
+    const Levels levels =
+        scales ? Levels{scales, scales + panels * width, panels * width} : Levels{};
+    return Operand<T>{{data, stride, depth, levels}, format_};
   };
 
   Cells<T>& cells = cells_.emplace<Cells<T>>(Cells<T>{&kernels, {}});

@@ -37,9 +37,11 @@ class Packed {
                                              (reinterpret_cast<const char*>(at) - edges_[cell]))
                 : at;
     };
-    const auto operand = [&](const Operand<T>& from) {
-      return Operand<T>{{moved(from.panels.data), from.panels.stride, moved(from.panels.scales)},
-                        format_};
+    const auto operand = [&](Operand<T> from) {
+      Levels& levels = from.panels.levels;
+      from.panels.data = moved(from.panels.data);
+      levels = {moved(levels.scales), moved(levels.sums), levels.block_stride};
+      return from;
     };
     return {operand(own.input), operand(own.recurrent), operand(own.projection), moved(own.bias),
             moved(own.peepholes)};

@@ -139,10 +139,12 @@ const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& ar
 }
 
 TeamShape plan_copy(int64_t bytes) {
-  constexpr int64_t kBytesPerThread = 128 << 10;  // Takes about as long as a fork.
+  constexpr double kBytesPerCycle = 24;
   if (forced.threads) return {forced.threads, 1, true};
-  if (bytes < 2 * kBytesPerThread) return {};
-  return {static_cast<int>(std::min<int64_t>(bytes / kBytesPerThread, max_threads())), 1};
+  const double alone = static_cast<double>(bytes) / kBytesPerCycle;
+  if (alone < kLeastWorthThreads || max_threads() == 1) return {};
+  const double threads = alone / fork_cycles(meeting_cycles(alone));
+  return {threads < 3 ? 1 : static_cast<int>(std::min<double>(threads - 1, max_threads())), 1};
 }
 
 void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront) {

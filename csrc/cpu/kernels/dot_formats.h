@@ -14,7 +14,7 @@ struct NarrowRows {
   static constexpr int64_t kLine = 64, kItem = 4 / F::kGroup;
   static constexpr int64_t step = 4;
 
-  static void prepare(const Product<float>& product) {
+  static void prepare(const Product<float>& product, bool whole_depth) {
     const int64_t lead = product.first_k % F::kGroup * kItem;
     int64_t k = 0;
     do {
@@ -24,7 +24,7 @@ struct NarrowRows {
         char* to = rows[row];
         __builtin_memset(to, 0, step);
         __builtin_memset(to + lead + depth * kItem, 0, step);
-        F::narrow(product.a[row] + k, depth, to + lead, to - kLine);
+        F::narrow(product.a[row] + k, depth, to + lead, to - kLine, whole_depth);
       }
       k += depth;
     } while (k < product.depth);
@@ -48,32 +48,32 @@ struct DotBFloat16 {
   using Rows = NarrowRows<DotBFloat16>;
   static constexpr int kGroup = 2, kBytes = kVectorBytes, kSpare = 0;
 
-  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char*) {
+  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char*, bool) {
     for (int64_t k = 0; k < count; k += kLanes<float>)
       store_bfloat16(to + 2 * k, load_up_to(from + k, count - k));
   }
   static FL_INLINE Ints weights(const char* from) { return load_as<Ints>(from); }
   static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
   static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_bfloat16(sum, a, b); }
-  static FL_INLINE Floats finish(Sum sum, const char*, const float*) { return sum; }
+  static FL_INLINE Floats finish(Sum sum, const char*, const Levels&, int64_t) { return sum; }
 };
 #endif
 
 #ifdef FL_HAS_INT8_DOT
 // Combines all lanes, leaving the result in each.
-template <int kDistance = kLanes<float> / 2, class Combine>
-FL_INLINE Ints across_lanes(Ints v, Combine combine) {
+template <int kDistance = kLanes<float> / 2, class V, class Combine>
+FL_INLINE V across_lanes(V v, Combine combine) {
   if constexpr (kDistance == 0) {
     return v;
   } else {
-    const Ints swapped = [&]<int... kLane>(std::integer_sequence<int, kLane...>) FL_LAMBDA {
+    const V swapped = [&]<int... kLane>(std::integer_sequence<int, kLane...>) FL_LAMBDA {
       return shuffle<(kLane ^ kDistance)...>(v, v);
     }(std::make_integer_sequence<int, kLanes<float>>{});
     return across_lanes<kDistance / 2>(combine(v, swapped), combine);
   }
 }
 
-// Each row of A is scaled to +-127 on its own, so that sequences stay independent. The sums are
+// Each row of A is mapped to +-127 on its own, so that sequences stay independent. The sums are
 // exact: a block of k keeps them below 2^31.
 struct DotInt8 {
   using Scalar = float;
@@ -81,38 +81,51 @@ struct DotInt8 {
   using Rows = NarrowRows<DotInt8>;
   static constexpr int kGroup = 4, kBytes = kVectorBytes, kSpare = 0;
 
+  // a = centre + scale * level
   struct Note {
-    float scale;
+    float centre, scale;
     int32_t excess;  // What the weights' offset adds to each sum.
   };
 
-  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char* note_at) {
-    // As integers, magnitudes keep their order and a NaN is the largest, so it reaches the scale.
-    const auto larger = [](Ints a, Ints b) FL_LAMBDA { return a > b ? a : b; };
-    Ints largest{};
-    for (int64_t k = 0; k < count; k += kLanes<float>)
-      largest = larger(largest, Ints(load_up_to(from + k, count - k)) & 0x7fffffff);
-    const Floats bound =
-        at_least(at_most(Floats(across_lanes(largest, larger)), splat(0x1p100f)), splat(0x1p-100f));
-
-    const Floats to_levels = 127.0f / bound, rounder = splat(0x1.8p23f);
-    Ints total{};
+  // A centre other than 0 needs the sums of the weights, which are known for whole blocks only.
+  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char* note_at,
+                               bool may_centre) {
+    const auto lower = [](Floats a, Floats b) FL_LAMBDA { return at_most(a, b); };
+    const auto higher = [](Floats a, Floats b) FL_LAMBDA { return at_least(a, b); };
+    Floats low{}, high{};
     for (int64_t k = 0; k < count; k += kLanes<float>) {
-      const Floats x = at_least(at_most(load_up_to(from + k, count - k), bound), -bound);
-      const Ints levels = Ints(x * to_levels + rounder) - Ints(rounder);
-      store_int8(to + k, levels);
-      total += Ints(Vector<uint32_t>(levels) << 24) >> 24;
+      const Floats x = load_up_to(from + k, count - k);
+      low = lower(low, x);
+      high = higher(high, x);
     }
-    total = across_lanes(total, [](Ints a, Ints b) FL_LAMBDA { return a + b; });
-    const Note note{bound[0] * (1.0f / 127), kDotWeightOffset * total[0]};
+    low = higher(across_lanes(low, lower), splat(-0x1p100f));
+    high = lower(across_lanes(high, higher), splat(0x1p100f));
+    const Floats centre = may_centre ? (high + low) * 0.5f : Floats{};
+    const Floats reach = higher(higher(high - centre, centre - low), splat(0x1p-100f));
+
+    const Floats to_levels = 127.0f / reach, rounder = splat(0x1.8p23f);
+    Floats total{};  // Exact, and it carries any NaN to the scale.
+    for (int64_t k = 0; k < count; k += kLanes<float>) {
+      const Floats x = higher(lower(load_up_to(from + k, count - k), high), low);
+      Floats rounded = (x - centre) * to_levels + rounder;
+      if (count - k < kLanes<float>)
+        rounded = lane_numbers<int32_t>() < static_cast<int32_t>(count - k) ? rounded : rounder;
+      store_int8(to + k, Ints(rounded));
+      total += rounded - rounder;
+    }
+    total = across_lanes(total, [](Floats a, Floats b) FL_LAMBDA { return a + b; });
+    const Note note{centre[0], reach[0] * (1.0f / 127) + total[0] * 0.0f,
+                    kDotWeightOffset * static_cast<int32_t>(total[0] == total[0] ? total[0] : 0)};
     __builtin_memcpy(note_at, &note, sizeof note);
   }
   static FL_INLINE Ints weights(const char* from) { return load_int8_weights(from); }
   static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
   static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_int8(sum, a, b); }
-  static FL_INLINE Floats finish(Sum sum, const char* row, const float* scales) {
+  static FL_INLINE Floats finish(Sum sum, const char* row, const Levels& levels, int64_t column) {
     const auto note = load_as<Note>(row - Rows::kLine);
-    return __builtin_convertvector(sum - note.excess, Floats) * (load(scales) * note.scale);
+    return (__builtin_convertvector(sum - note.excess, Floats) * note.scale +
+            load(levels.sums + column) * note.centre) *
+           load(levels.scales + column);
   }
 };
 #endif

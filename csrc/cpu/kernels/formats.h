@@ -4,10 +4,10 @@
 //   Scalar, Sum        the type of C, and of one vector of accumulators
 //   kGroup, kBytes     the k per lane, and the bytes of one packed vector
 //   kSpare             registers that unpacking a vector needs
-//   Rows               the rows of A from one block of k on; prepare(product) converts them if need
+//   Rows               the rows of A from one block of k on; prepare() converts them if need
 //   be weights(from)      one vector of B broadcast(from)    one group of A in every lane
 //   multiply_add(sum, a, b)
-//   finish(sum, row, scales)   the sum as Scalars, given the row's start and the columns' scales
+//   finish(sum, row, levels, column)   the sum as Scalars, given where its row of A starts
 #pragma once
 
 #include "cpu/kernels.h"
@@ -16,13 +16,6 @@
 namespace fl::cpu {
 namespace {
 
-// The size of the block that starts at k. All but the last are equal, so that each has the time to
-// prefetch the next.
-FL_INLINE int64_t block_depth(int64_t depth, int64_t k) {
-  if (depth <= kDepthBlock) return depth;
-  return smaller(round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), 64), depth - k);
-}
-
 template <class T>
 struct Full {
   using Scalar = T;
@@ -30,7 +23,7 @@ struct Full {
   static constexpr int kGroup = 1, kBytes = kVectorBytes, kSpare = 0;
 
   struct Rows {
-    static FL_INLINE void prepare(const Product<T>&) {}
+    static FL_INLINE void prepare(const Product<T>&, bool) {}
     FL_INLINE Rows(const Product<T>& product, int64_t k)
         : a(product.a), offset(k * product.a_step), step(product.a_step * int64_t{sizeof(T)}) {}
     FL_INLINE const char* operator[](int64_t row) const {
@@ -44,7 +37,7 @@ struct Full {
   static FL_INLINE Sum weights(const char* from) { return load_as<Sum>(from); }
   static FL_INLINE Sum broadcast(const char* from) { return splat(load_as<T>(from)); }
   static FL_INLINE Sum multiply_add(Sum sum, Sum a, Sum b) { return a * b + sum; }
-  static FL_INLINE Sum finish(Sum sum, const char*, const float*) { return sum; }
+  static FL_INLINE Sum finish(Sum sum, const char*, const Levels&, int64_t) { return sum; }
 };
 
 // Narrow weights that are widened as they are loaded. They save traffic, not arithmetic.
@@ -63,8 +56,8 @@ struct WidenedInt8 : Full<float> {
   static FL_INLINE Floats weights(const char* from) {
     return __builtin_convertvector(widen_bytes(from) - 128, Floats);
   }
-  static FL_INLINE Floats finish(Floats sum, const char*, const float* scales) {
-    return sum * load(scales);
+  static FL_INLINE Floats finish(Floats sum, const char*, const Levels& levels, int64_t column) {
+    return sum * load(levels.scales + column);
   }
 };
 

@@ -37,7 +37,7 @@ struct Tile {
   const char* b;
   int64_t groups;  // Of k.
   int64_t panel_stride;
-  const float* scales;
+  Levels levels;
   int64_t column, last_lanes;  // The first column, and how much of the last vector exists.
   bool streams;                // Whether the weights come from beyond L2.
   const char* ahead;           // Prefetched a little at each k, while the FMA pipes are the limit.
@@ -101,13 +101,19 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
   }
 
   const int64_t column = tile.column, last_lanes = tile.last_lanes;
+  // Before any store, so that what rows and columns have in common is loaded once.
+  Vector<T> results[R][V];
+  unroll<R>([&](int r) FL_LAMBDA {
+    unroll<V>([&](int v) FL_LAMBDA {
+      results[r][v] = F::finish(sums[r][v], a[r], tile.levels, column + v * kLanes<T>);
+    });
+  });
   unroll<R>([&](int r) FL_LAMBDA {
     const T* init = tile.init ? tile.init[row + r] + column : nullptr;
     T* c = tile.c[row + r] + column;
     unroll<V>([&](int v) FL_LAMBDA {
       const int64_t at = v * kLanes<T>, lanes = v == V - 1 ? last_lanes : kLanes<T>;
-      Vector<T> result =
-          F::finish(sums[r][v], a[r], tile.scales ? tile.scales + column + at : nullptr);
+      Vector<T> result = results[r][v];
       if (init) result += load_up_to(init + at, lanes);
       store_up_to(c + at, result, lanes);
     });
@@ -144,7 +150,8 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   constexpr int kVector = kLanes<typename F::Scalar>, kWidth = kPanelVectors * kVector;
   constexpr int kGroupBytes = kPanelVectors * F::kBytes;
   if (p.rows == 0) return;
-  F::Rows::prepare(p);
+  const bool whole_depth = p.depth == panels.depth;
+  F::Rows::prepare(p, whole_depth);
   const int64_t tiles = ceil_div(p.rows, Table::kRows);
   const int64_t least_rows = tiles == 1 ? p.rows : p.rows / tiles;
   const int64_t taller_tiles = p.rows - least_rows * tiles;
@@ -176,6 +183,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
       return panels.data + of_panel * panels.stride + (p.first_k + k) / F::kGroup * kGroupBytes;
     };
 
+    Levels levels = panels.levels;
     int64_t k = 0;
     do {
       const int64_t depth = block_depth(p.depth, k), lead = p.first_k % F::kGroup;
@@ -185,12 +193,13 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
                    .b = block(panel, k),
                    .groups = depth ? ceil_div(lead + depth, F::kGroup) : 0,
                    .panel_stride = panels.stride,
-                   .scales = panels.scales,
+                   .levels = levels,
                    .column = panel * kWidth,
                    .last_lanes = columns - (vectors - 1) * kVector,
                    .streams = bytes > kSureToFitL2,
                    .ahead_step = ahead_step};
       k += depth;
+      if (whole_depth) levels.sums += levels.block_stride;
       if (pair) {
         kTiles<F>.wide[p.rows - 1](tile, 0);
         continue;

@@ -32,8 +32,7 @@ void mix(T* out, const T* a, const T* b, int64_t count, const Mask<T>& given) {
   using V = Vector<T>;
   using Units = VectorOf<uint32_t, kLanes<T>>;
   const Mask<T> mask = given;
-  Units lanes;
-  unroll<kLanes<T>>([&](int lane) FL_LAMBDA { lanes[lane] = lane; });
+  const Units lanes = lane_numbers<uint32_t, kLanes<T>>();
   transform(out, a, b, count, [&](V x, V y, int64_t i) FL_LAMBDA {
     const Units draws = draw(mask.key, lanes + static_cast<uint32_t>(mask.first_unit + i));
     using Wide = decltype(x < y);

@@ -14,7 +14,7 @@ namespace fl::cpu {
 namespace {
 
 FL_INLINE __m256i first_words(int64_t count) {
-  return __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int32_t>(count));
+  return __m256i(lane_numbers<int32_t>() < static_cast<int32_t>(count));
 }
 
 FL_INLINE Floats load_first(const float* from, int64_t count) {

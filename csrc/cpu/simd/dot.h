@@ -57,7 +57,14 @@ FL_INLINE Ints dot_int8(Ints sum, Ints a, Ints b) {
 #ifdef FL_HAS_INT8_DOT
 // The low byte of each lane.
 FL_INLINE void store_int8(char* to, Ints v) {
-  const auto bytes = __builtin_convertvector(v, VectorOf<std::int8_t, kLanes<float>>);
+#if defined(__AVX512VNNI__)
+  const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(v));
+#elif defined(__AVXVNNI__)
+  const auto halves = Ints(_mm256_shuffle_epi8(__m256i(v), __m256i(splat(0x0c080400))));
+  const int32_t bytes[] = {halves[0], halves[4]};
+#else
+  const int32_t bytes = Ints(vqtbl1q_u8(uint8x16_t(v), uint8x16_t(splat(0x0c080400))))[0];
+#endif
   __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 #endif

@@ -70,6 +70,14 @@ FL_INLINE Vector<T> splat(T x) {
   return x - Vector<T>{};
 }
 
+// 0, 1, 2 ...
+template <class T, int kCount = kLanes<T>>
+FL_INLINE VectorOf<T, kCount> lane_numbers() {
+  VectorOf<T, kCount> numbers{};
+  unroll<kCount>([&](int lane) FL_LAMBDA { numbers[lane] = lane; });
+  return numbers;
+}
+
 // Stops the compiler from loading `v` again for each use, as a memory operand.
 template <class V>
 FL_INLINE void keep_in_register([[maybe_unused]] V& v) {

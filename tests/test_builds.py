@@ -56,7 +56,7 @@ def run_tests(*arguments, python=(sys.executable,), effort=1, **environment):
 
 
 def instruction_sets(python, **environment):
-    code = "import fused_lstm; print(*fused_lstm.info().available_isas)"
+    code = "from fused_lstm import _cpu; print(*_cpu.instruction_sets())"
     return execute(*python, "-c", code, **environment).split()
 
 
@@ -139,10 +139,12 @@ def arm_python():
 @pytest.mark.parametrize("cpu", ["cortex-a53", "max,sve=off"])
 def test_neon(cpu):
     root, python = arm_python()
+    headers = next(root.glob("usr/include/python3*"))
     site = build(
         "aarch64", "CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64",
         "CMAKE_CXX_COMPILER=aarch64-linux-gnu-g++", f"Python_EXECUTABLE={python}",
         f"CMAKE_CXX_FLAGS=-idirafter {root}/usr/include", "CMAKE_COMPILE_WARNING_AS_ERROR=ON",
+        f"Python_INCLUDE_DIR={headers}",
     )  # fmt: skip
     assert "neon" in instruction_sets([python], PYTHONPATH=site, QEMU_CPU=cpu)
     run_tests(*KERNEL_TESTS, python=[python], effort=0.5, PYTHONPATH=site, QEMU_CPU=cpu)

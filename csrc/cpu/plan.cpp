@@ -104,7 +104,9 @@ Plan plan(const Lstm& call, const Job& job) {
   Plan plan;
   plan.pack =
       job.pass == Pass::kBackward || (forced.pack < 0 ? repays_packing(call) : forced.pack != 0);
-  int threads = forced.threads ? forced.threads : max_threads();
+  int threads = forced.threads                ? forced.threads
+                : job.pass == Pass::kBackward ? max_threads()
+                                              : paying_threads();
   double meeting = kTypicalMeeting;
   if (const CostModel ideal(call, job, 0); !forced.threads && threads > 1) {
     const double alone = ideal.cycles(plan);
@@ -142,7 +144,7 @@ TeamShape plan_copy(int64_t bytes) {
   constexpr double kBytesPerCycle = 24;
   if (forced.threads) return {forced.threads, 1, true};
   const double alone = static_cast<double>(bytes) / kBytesPerCycle;
-  if (alone < kLeastWorthThreads || max_threads() == 1) return {};
+  if (alone < kLeastWorthThreads || paying_threads() == 1) return {};
   const double threads = alone / fork_cycles(meeting_cycles(alone));
   return {threads < 3 ? 1 : static_cast<int>(std::min<double>(threads - 1, max_threads())), 1};
 }

@@ -165,12 +165,12 @@ void Worker::poll() {
 void run_team(TeamShape shape, Arena& arena, Poll poll, void (*program)(void*, Worker&),
               void* context) {
   Team team{shape, poll};
-  if (shape.size() == 1) {
-    run_alone(team, program, context);
-  } else if (ledger.in_debt() && !shape.insists) {
+  if (ledger.in_debt() && !shape.insists) {
     const int64_t start = now_ns();
     run_alone(team, program, context);
     ledger.record_alone(now_ns() - start);
+  } else if (shape.size() == 1) {
+    run_alone(team, program, context);
   } else {
     run_shared(team, arena, program, context);
   }
@@ -181,8 +181,7 @@ double meeting_cycles(double work_cycles) {
   constexpr double kNear = 250, kFar = 2500, kCyclesPerNs = 4, kWorkPerMeasurement = 3e7;
   constexpr int kPhases = 8;
   thread_local double cycles = kNear, unmeasured = 0;
-  // A debt is paid off by calls that wanted threads, so these should still want them.
-  if (ledger.in_debt()) return kNear;
+
   if ((unmeasured += work_cycles) < kWorkPerMeasurement) return cycles;
   unmeasured = 0;
   double& result = cycles;
@@ -201,6 +200,8 @@ double meeting_cycles(double work_cycles) {
 
   return cycles;
 }
+
+int paying_threads() { return ledger.in_debt() ? 1 : max_threads(); }
 
 int max_threads() {
 #ifdef _OPENMP

@@ -150,6 +150,9 @@ class Worker {
   int64_t unpolled_ = 0, polled_ns_ = 0;
 };
 
+// max_threads(), or 1 while threads have been costing this caller more than they save.
+int paying_threads();
+
 // The cycles that an empty phase takes. It varies fivefold with where the cores are, and a virtual
 // machine's cores move, so it is measured again whenever callers have announced enough work.
 double meeting_cycles(double work_cycles);

@@ -8,7 +8,7 @@
 //   kInput           cell     row or slot  0                 column of the input, static included
 //   kRecurrent       cell     row or slot  0                 column of h
 //   kZoneoutH, C     cell     row or slot  step_offset + t   column of h, of c
-//   kWord            scope    see word_is_dropped            0
+//   kWord            scope    see WordMask                   0
 //
 // `cell` is layer * directions + direction.
 #pragma once
@@ -82,13 +82,30 @@ FL_INLINE bool is_dropped(const Rate& rate, uint64_t key, int64_t unit) {
   return static_cast<int32_t>(draw(key, static_cast<uint32_t>(unit))) < rate.threshold;
 }
 
+// Word-type dropout under one seed.
+class WordMask {
+ public:
+  FL_INLINE WordMask(const Rate& rate, uint64_t seed, Scope scope)
+      : rate_(rate),
+        scope_(scope),
+        family_(mask_family(seed, Purpose::kWord, static_cast<int>(scope))) {}
+
+  FL_INLINE bool drops(int64_t stream, uint64_t step, int64_t word) const {
+    if (!rate_) return false;
+    const uint64_t key = mask_key(family_, scope_ == Scope::kBatch ? 0 : stream,
+                                  scope_ == Scope::kToken ? step : static_cast<uint64_t>(word));
+    return is_dropped(rate_, key, 0);
+  }
+
+ private:
+  Rate rate_;
+  Scope scope_;
+  uint64_t family_;
+};
+
 FL_INLINE bool word_is_dropped(const Rate& rate, uint64_t seed, Scope scope, int64_t stream,
                                uint64_t step, int64_t word) {
-  if (!rate) return false;
-  const uint64_t key =
-      mask_key(seed, Purpose::kWord, static_cast<int>(scope), scope == Scope::kBatch ? 0 : stream,
-               scope == Scope::kToken ? step : static_cast<uint64_t>(word));
-  return is_dropped(rate, key, 0);
+  return WordMask(rate, seed, scope).drops(stream, step, word);
 }
 
 }  // namespace fl

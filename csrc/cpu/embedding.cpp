@@ -58,7 +58,8 @@ void gather(const Embedding& call) {
       T* to;
     } group[16];
     int64_t major = part.begin / inner, minor = part.begin % inner;
-    for_each_piece(part, std::size(group), [&](Range piece) {
+    for (int64_t next = part.begin; next < part.end; next += std::ssize(group)) {
+      const Range piece{next, std::min(next + std::ssize(group), part.end)};
       for (int64_t n = 0; n < piece.size(); ++n) {
         const int64_t t = call.batch_first ? minor : major, row = call.batch_first ? major : minor;
         group[n] = {words(t, row), call.x.at<T>(t, row)};
@@ -74,8 +75,7 @@ void gather(const Embedding& call) {
                     false);
         }
       }
-      return true;
-    });
+    }
   });
 }
 

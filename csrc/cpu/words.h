@@ -41,25 +41,21 @@ class Words {
   static constexpr int64_t kDropped = -1;
 
   Words(const Tokens& tokens, const Timeline& timeline, uint64_t step_offset)
-      : tokens_(tokens),
+      : mask_(tokens.rate, tokens.seed.get(), tokens.scope),
         timeline_(timeline),
         ids_(tokens.ids),
-        seed_(tokens.seed.get()),
         step_offset_(step_offset) {}
 
   int64_t operator()(int64_t t, int64_t row) const {
     const int64_t word = ids_(t, row);
-    return word_is_dropped(tokens_.rate, seed_, tokens_.scope, timeline_.stream(row),
-                           step_offset_ + t, word)
-               ? kDropped
-               : word;
+    return mask_.drops(timeline_.stream(row), step_offset_ + t, word) ? kDropped : word;
   }
 
  private:
-  const Tokens& tokens_;
+  WordMask mask_;
   const Timeline& timeline_;
   Indices ids_;
-  uint64_t seed_, step_offset_;
+  uint64_t step_offset_;
 };
 
 }  // namespace fl::cpu

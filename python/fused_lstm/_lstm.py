@@ -209,14 +209,15 @@ def _prepare(x: Array | Tokens, options: Options, copy: bool) -> tuple[Any, Opti
         x = prepared(x, runtime, copy)
     elif isinstance(x, tuple):
         raise TypeError("x must be an array or Tokens, got a tuple")
-    slots, lengths, mask, reset, static, batch_first, reverse, output, dropout, *rest = options
+    slots, lengths, mask, reset = options[:4]
+    dropout = options.dropout
     if isinstance(dropout, Dropout):
         dropout = dropout._replace(seed=settled(dropout.seed, copy))
-    options = Options(
-        as_indices(slots, "slots", runtime, copy),
-        as_indices(lengths, "lengths", runtime, copy),
-        as_flags(mask, "mask", runtime, copy),
-        as_flags(reset, "reset", runtime, copy),
-        static, batch_first, reverse, output, dropout, *rest,
-    )  # fmt: skip
+    options = options._replace(
+        slots=as_indices(slots, "slots", runtime, copy),
+        lengths=as_indices(lengths, "lengths", runtime, copy),
+        mask=as_flags(mask, "mask", runtime, copy),
+        reset=as_flags(reset, "reset", runtime, copy),
+        dropout=dropout,
+    )
     return x, options, runtime

@@ -60,7 +60,7 @@ class SparseBuffers(NamedTuple):
 
     rows: Array
     values: Array
-    count: Array  # type: ignore[assignment]
+    count: Array
 
 
 class GradientBuffers(NamedTuple):

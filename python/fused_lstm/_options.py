@@ -1,7 +1,8 @@
 """The small value types that describe a call."""
 
 import operator
-import secrets
+import os
+import random
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,6 +12,10 @@ from fused_lstm._arrays import Array, dtype_name, runtime_of
 Scope: TypeAlias = Literal["sequence", "batch", "token"]
 Output: TypeAlias = Literal["all", "last", "none"]
 Seed: TypeAlias = int | Array | None
+
+# Seeded by the system, as each forked child is again. Asking it at every call takes microseconds.
+_fresh_seeds = random.Random()
+os.register_at_fork(after_in_child=_fresh_seeds.seed)
 
 
 class Tokens(NamedTuple):
@@ -49,7 +54,7 @@ class Dropout(NamedTuple):
 def settled(seed: Seed, copy: bool = False) -> int | Array:
     """A seed that gives the same masks each time it is used."""
     if seed is None:
-        return secrets.randbits(64)
+        return _fresh_seeds.getrandbits(64)
     if isinstance(seed, np.integer):
         return operator.index(seed)
     if copy and hasattr(seed, "__dlpack__"):

@@ -60,7 +60,7 @@ def _float_name(dtype: Any) -> str:
             name = repr(dtype)
     if name not in ("float32", "float64", "float16", "bfloat16"):
         raise TypeError(f"dtype must be float32, float64, float16 or bfloat16, got {name}")
-    return numpy_dtype(name).name
+    return str(numpy_dtype(name).name)
 
 
 class _Model:

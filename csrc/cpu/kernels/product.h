@@ -106,6 +106,7 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
   unroll<R>([&](int r) FL_LAMBDA {
     unroll<V>([&](int v) FL_LAMBDA {
       results[r][v] = F::finish(sums[r][v], a[r], tile.levels, column + v * kLanes<T>);
+      keep_in_register(results[r][v]);  // Or only some tiles would fuse it with the sum below.
     });
   });
   unroll<R>([&](int r) FL_LAMBDA {

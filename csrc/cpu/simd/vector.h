@@ -78,11 +78,14 @@ FL_INLINE VectorOf<T, kCount> lane_numbers() {
   return numbers;
 }
 
-// Stops the compiler from loading `v` again for each use, as a memory operand.
+// Stops the compiler from merging the making of `v` into its uses: as a memory operand that is
+// loaded again for each, or as half of a fused multiply-add.
 template <class V>
 FL_INLINE void keep_in_register([[maybe_unused]] V& v) {
-#ifdef __x86_64__
+#if defined(__x86_64__)
   asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
 #endif
 }
 

@@ -29,7 +29,8 @@ Stream: TypeAlias = Callable[[Floats], Floats]
 
 
 def fused(weights: fl.Weights, format: str) -> Stream:
-    return partial(fl.fused_lstm, weights=weights.pack(format), state=weights.zero_state(1))
+    packed = weights.pack(format)
+    return partial(fl.fused_lstm, weights=packed, state=packed.zero_state(1))
 
 
 def pytorch(weights: fl.Weights, format: str) -> Stream:

@@ -39,7 +39,7 @@ class Bench:
         self.device, self.runtime, self.native = device, runtime, backend(runtime)
 
     def microseconds(self, call: Callable[[], object]) -> float:
-        """The median of three samples, after a call that holds any trial and one that sizes them."""
+        """The median of three samples, after one call for any trial and one to size them."""
 
         def sample(count: int) -> float:
             start = time.perf_counter()

@@ -77,11 +77,15 @@ void run(Context& context, const Forward& call, const Plan& plan) {
     }
   };
 
-  if (plan.tier == Tier::kSingleStep)
+  if (plan.tier == Tier::kSingleStep) {
+    const Sizes& sizes = call.weights.sizes;
+    void* const unprojected = context.allocate(
+        sizes.projection ? sizes.directions * call.batch * sizes.hidden : 0, call.weights.dtype);
     return each_layer([&](const ForwardLayer& layer, const Input& input, auto weights) {
       run_single_step(context, plan.single_step, layer, input, weights,
-                      marks_in_kernel && layer.index == 0 ? marking : Marking());
+                      marks_in_kernel && layer.index == 0 ? marking : Marking(), unprojected);
     });
+  }
 
   Products products(context, call.tf32);
   InputStage stage(context, call, false);

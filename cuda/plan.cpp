@@ -87,7 +87,7 @@ std::optional<Plan> persistent_plan(Context& context, const Problem& problem, in
 
 Plan choose_plan(Context& context, const Problem& problem, std::optional<Tier> forced) {
   Plan best = steps_plan(context.card(), problem);
-  if (problem.sizes.projection || problem.steps == 0 || problem.batch == 0) return best;
+  if (problem.steps == 0 || problem.batch == 0) return best;
 
   if (problem.steps == 1 && problem.pass == Pass::kForward &&
       (forced ? forced == Tier::kSingleStep : problem.batch <= kLargestSingleStepBatch)) {
@@ -95,6 +95,7 @@ Plan choose_plan(Context& context, const Problem& problem, std::optional<Tier> f
     if (grid.blocks) return {problem, Tier::kSingleStep, kLaunch, grid};
   }
 
+  if (problem.sizes.projection) return best;
   for (int index = 0; index < kTilingCount; ++index) {
     if (forced && kTilings[index].tier != forced) continue;
     const std::optional<Plan> plan = persistent_plan(context, problem, index);

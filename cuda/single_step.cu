@@ -16,8 +16,16 @@ struct SingleStep {
   ForwardLayer layer;
   Input input;
   Marking marking;
-  Array w_ih[2], w_hh[2];
+  void* unprojected;  // T [directions, batch, hidden], or null without a projection.
+  Array w_ih[2], w_hh[2], w_hr[2];
 };
+
+template <class Number>
+FL_DEVICE Number warp_sum(Number x) {
+  FL_UNROLL()
+  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) x += shuffle_xor(x, lanes);
+  return x;
+}
 
 // Adds this lane's share of a unit's four rows of `weights`, times each of `rows` operands.
 template <class T>
@@ -42,12 +50,13 @@ FL_DEVICE void accumulate(Real<T> (&sums)[kRows][kGates], const Array& weights, 
 template <class T>
 FL_DEVICE void multiply_rows(const SingleStep& p, int direction, int first_row, int rows) {
   const ForwardLayer& layer = p.layer;
-  const int hidden = layer.hidden, features = p.input.features, stride = features + hidden;
+  const int hidden = layer.hidden, output = layer.output;
+  const int features = p.input.features, stride = features + output;
   T* const operands = reinterpret_cast<T*>(shared_memory());
   if (const int row = warp_index(); row < rows)
     gather_input(layer, p.input, direction, 0, first_row + row, operands + row * stride);
-  for (int i = thread_index(); i < rows * hidden; i += kThreads) {
-    const int row = i / hidden, unit = i % hidden;
+  for (int i = thread_index(); i < rows * output; i += kThreads) {
+    const int row = i / output, unit = i % output;
     const ForwardLane<T> lane(layer, {direction, first_row + row, unit});
     operands[row * stride + features + unit] =
         lane.operand(lane.initial_h(), lane.recurrent_scale());
@@ -58,21 +67,27 @@ FL_DEVICE void multiply_rows(const SingleStep& p, int direction, int first_row, 
   each_by_warp(hidden, [&](int64_t unit) {
     Real<T> sums[kRows][kGates] = {};
     accumulate(sums, p.w_ih[direction], unit, hidden, features, operands, stride, rows);
-    accumulate(sums, p.w_hh[direction], unit, hidden, hidden, operands + features, stride, rows);
+    accumulate(sums, p.w_hh[direction], unit, hidden, output, operands + features, stride, rows);
     FL_UNROLL()
     for (int row = 0; row < kRows; ++row) {
       if (row >= rows) break;
       FL_UNROLL()
       for (int gate = 0; gate < kGates; ++gate) {
-        Real<T> sum = sums[row][gate];
-        FL_UNROLL()
-        for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) sum += shuffle_xor(sum, lanes);
+        const Real<T> sum = warp_sum(sums[row][gate]);
         if (lane_index() == 0)
           gates[(int64_t{first_row + row} * kGates + gate) * hidden + unit] = sum;
       }
     }
   });
   sync_block();
+}
+
+template <class T>
+FL_DEVICE void advance_output(const ForwardLane<T>& lane, Real<T> fresh) {
+  const Mark mark = lane.mark(0);
+  Real<T> h = lane.begin_h();
+  lane.write(0, mark, lane.advance_h(0, mark, fresh, lane.recurrent_scale(), h));
+  lane.end_h(h);
 }
 
 template <class T>
@@ -87,15 +102,30 @@ FL_RESIDENT_KERNEL void single_step_kernel(FL_PARAMETER(SingleStep) p) {
       multiply_rows<T>(p, direction, row, layer.batch - row < kRows ? layer.batch - row : kRows);
   sync_grid();
 
-  each_by_thread(int64_t{layer.directions} * layer.batch * layer.hidden, [&](int64_t i) {
+  const int64_t sequences = int64_t{layer.directions} * layer.batch;
+  T* const unprojected = static_cast<T*>(p.unprojected);
+  each_by_thread(sequences * layer.hidden, [&](int64_t i) {
     const ForwardLane<T> lane(layer, place_of(i, layer, layer.hidden));
     const auto [product, mark] = lane.fetch(0);
-    Real<T> c = lane.begin_c(), h = lane.begin_h();
+    Real<T> c = lane.begin_c();
     const auto cell = lane.advance_c(0, mark, product + lane.biases(), c);
     lane.write(0, cell);
-    lane.write(0, mark, lane.advance_h(0, mark, cell.fresh, lane.recurrent_scale(), h));
     lane.end_c(c);
-    lane.end_h(h);
+    if (!unprojected) return advance_output(lane, cell.fresh);
+    unprojected[i] = narrow<T>(cell.fresh);
+  });
+  if (!unprojected) return;
+  sync_grid();
+
+  each_by_warp(sequences * layer.output, [&](int64_t i) {
+    const Place at = place_of(i, layer, layer.output);
+    const T* const row = unprojected + i / layer.output * layer.hidden;
+    Real<T> sum = 0;
+    FL_UNROLL(8)
+    for (int k = lane_index(); k < layer.hidden; k += kWarpSize)
+      sum += widen(p.w_hr[at.direction].at<T>(at.unit, k)) * widen(row[k]);
+    sum = warp_sum(sum);
+    if (lane_index() == 0) advance_output(ForwardLane<T>(layer, at), sum);
   });
 }
 
@@ -106,7 +136,7 @@ auto kernel_for(DType dtype) {
 }  // namespace
 
 Grid single_step_grid(Context& context, const Sizes& sizes, DType dtype, int64_t batch) {
-  const int64_t depth = std::max(sizes.input, sizes.input_of(sizes.layers - 1)) + sizes.hidden;
+  const int64_t depth = std::max(sizes.input, sizes.input_of(sizes.layers - 1)) + sizes.output();
   const int64_t bytes = std::min<int64_t>(batch, kRows) * depth * size_of(dtype);
   if (bytes > context.card().shared_bytes) return {};
   Grid grid{.shared_bytes = static_cast<int>(bytes), .cooperative = true};
@@ -118,11 +148,12 @@ Grid single_step_grid(Context& context, const Sizes& sizes, DType dtype, int64_t
 
 void run_single_step(Context& context, const Grid& grid, const ForwardLayer& layer,
                      const Input& input, std::span<const CellWeights> weights,
-                     const Marking& marking) {
-  SingleStep step{layer, input, marking};
+                     const Marking& marking, void* unprojected) {
+  SingleStep step{layer, input, marking, unprojected};
   for (int d = 0; d < layer.directions; ++d) {
     step.w_ih[d] = Array(weights[d].w_ih);
     step.w_hh[d] = Array(weights[d].w_hh);
+    step.w_hr[d] = Array(weights[d].w_hr);
   }
   context.launch(kernel_for(layer.dtype), grid, step);
 }

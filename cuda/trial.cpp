@@ -37,10 +37,15 @@ class Trial {
 
     const int64_t gates = kGates * sizes.hidden;
     const DType dtype = problem.dtype;
+    const auto matrix = [&](int64_t rows, int64_t depth) {
+      return noise({rows, depth}, dtype, 2 / std::sqrt(depth + 1));
+    };
     for (int64_t d = 0; d < sizes.directions; ++d)
-      cells_.push_back({noise({gates, sizes.input}, dtype, 0.5),
-                        noise({gates, sizes.hidden}, dtype, 2 / std::sqrt(sizes.hidden)),
-                        noise({gates}, dtype, 0.5)});
+      cells_.push_back(
+          {.w_ih = matrix(gates, sizes.input),
+           .w_hh = matrix(gates, sizes.output()),
+           .b_ih = noise({gates}, dtype, 0.5),
+           .w_hr = sizes.projection ? matrix(sizes.projection, sizes.hidden) : View{}});
     call_.weights = {cells_, sizes, dtype};
     call_.steps = problem.steps;
     call_.batch = problem.batch;
@@ -59,7 +64,7 @@ class Trial {
     const std::vector<View> actual = forward ? results(plan_, steps) : results(steps, plan_);
     for (size_t i = 0; i < expected.size(); ++i) {
       const std::vector<double> want = values(expected[i]), got = values(actual[i]);
-      double largest = 0;
+      double largest = 0.25;  // A tiny model's only element may be small by chance.
       for (double value : want) largest = std::max(largest, std::abs(value));
       for (size_t j = 0; j < want.size(); ++j)
         if (!(std::abs(got[j] - want[j]) <= tolerance(plan_.problem) * largest))
@@ -81,8 +86,10 @@ class Trial {
   }
 
   State state() {
-    const Shape shape{call_.weights.sizes.cells(), call_.batch, call_.weights.sizes.hidden};
-    return {noise(shape, call_.weights.dtype), noise(shape, widened(call_.weights.dtype))};
+    const Weights& weights = call_.weights;
+    const int64_t cells = weights.sizes.cells();
+    return {noise({cells, call_.batch, weights.sizes.output()}, weights.dtype),
+            noise({cells, call_.batch, weights.sizes.hidden}, widened(weights.dtype))};
   }
 
   // Backward's results also test the tape that forward wrote.
@@ -120,9 +127,10 @@ bool is_trusted(Context& context, const Plan& plan) {
   // The lock is not held through a trial, which calls back into the caller. Threads that meet a new
   // kernel at the same moment each try it.
   static std::mutex mutex;
-  static std::map<std::tuple<int, int, DType, bool, Pass>, bool> verdicts;
+  static std::map<std::tuple<int, int, int, DType, bool, Pass>, bool> verdicts;
   const Problem& problem = plan.problem;
-  const std::tuple key(context.card().ordinal, plan.tiling, problem.dtype,
+  const int cluster = plan.tier == Tier::kCluster ? plan.team.blocks : 0;
+  const std::tuple key(context.card().ordinal, plan.tiling, cluster, problem.dtype,
                        plan.persistent() && problem.format() == Format::kTf32, problem.pass);
   {
     const std::lock_guard lock(mutex);

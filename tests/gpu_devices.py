@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import os
 import shutil
 
 import numpy as np
@@ -58,6 +59,8 @@ class Gpu(Device):
     def _present(self):
         if not has_card():
             pytest.skip("needs a GPU and CuPy")
+        if os.environ.get("FUSED_LSTM_TEST_UNPOOLED"):  # Shows a sanitizer where each array ends.
+            self.xp.cuda.set_allocator(None)
         return contextlib.nullcontext()
 
     @contextlib.contextmanager

@@ -145,7 +145,8 @@ class _TorchGpu(_Torch, GpuRuntime):
 
     @property
     def stream(self) -> int:
-        return int(self.xp.cuda.current_stream(self._device).cuda_stream)
+        # What Triton and Inductor call: `current_stream` takes microseconds to make its object.
+        return int(self.xp._C._cuda_getCurrentRawStream(self.ordinal))
 
 
 class _CuPy(GpuRuntime):
@@ -198,8 +199,6 @@ class _ForeignGpu(_CuPy):
         self._namespace = getattr(array, "__array_namespace__", lambda: self.xp)()
 
     def export(self, array: Array) -> Array:
-        if array is None:
-            return None
         with self.xp.cuda.Device(self.ordinal):  # The exporter orders its current stream.
             return self._namespace.from_dlpack(array)
 

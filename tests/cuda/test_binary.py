@@ -1,4 +1,4 @@
-"""What nvcc made of the persistent kernels. These need the CUDA module, but no GPU."""
+"""What nvcc made of the kernels. These need the CUDA module, but no GPU."""
 
 import collections
 import functools
@@ -27,12 +27,18 @@ def cuobjdump(*options):
 
 
 @functools.cache
-def disassembly():
-    """The (address, instruction) pairs of each persistent kernel for sm_90."""
+def sass():
+    """The text of each kernel for sm_90, from its name on."""
     if "90" not in fl.info().cuda:
         pytest.skip("not built for sm_90")
+    return cuobjdump("-sass", "-arch", "sm_90").split("Function : ")[1:]
+
+
+@functools.cache
+def disassembly():
+    """The (address, instruction) pairs of each persistent kernel."""
     kernels = {}
-    for text in cuobjdump("-sass", "-arch", "sm_90").split("Function : ")[1:]:
+    for text in sass():
         if match := KERNEL.search(text.partition("\n")[0]):
             lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", text)
             name = match[1], FORMATS[int(match[2])], int(match[3])
@@ -81,3 +87,11 @@ def test_each_tier_hands_over_by_its_own_means():
         for code in disassembly().values()
     )
     assert means == {(): 12, ("STAS",): 16, ("LDGSTS",): 28}
+
+
+def test_the_gather_moves_16_bytes_at_a_time():
+    wide = [text for text in sass() if re.match(r"\S*gather_kernel\S*Li[248]E", text)]
+    assert len(wide) == len(FORMATS)
+    for text in wide:
+        assert set(re.findall(r"\bSTG\S*", text)) == {"STG.E.128"}
+        assert len(re.findall(r"\bLDG\.E\.128", text)) >= 4

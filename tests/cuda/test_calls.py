@@ -210,7 +210,9 @@ def test_only_indices_cost_a_synchronisation(emulated, case, waits):
         assert count() == 0
 
 
-@pytest.mark.parametrize("options", [{}, {"reset": True, "slots": True, "vocabulary": 5}])
+@pytest.mark.parametrize(
+    "options", [{}, {"reset": True, "slots": True, "vocabulary": 5, "projection": 3}]
+)
 def test_a_single_step_is_one_launch_per_layer(emulated, options):
     call = put(emulated, Case(steps=1, layers=3, bidirectional=True, **options))[0]
     run(fl, call, emulated.get)

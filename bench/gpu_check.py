@@ -23,7 +23,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS = 465
 # The most that each stage may take. The timings get what is left.
-LIMITS = {"build": 150, "tests": 130, "sanitizer": 70}
+LIMITS = {"build": 150, "cupy": 20, "tests": 130, "sanitizer": 70}
 
 # The others have no test for a GPU, and import frameworks that need not be there.
 SHARED = "lstm embedding accuracy contracts extremes known_faults low_precision streams"
@@ -65,8 +65,11 @@ class Check:
                     os.killpg(process.pid, signal.SIGKILL)
             if outcome == "timed out":
                 output = process.communicate()[0]
+        # pytest succeeds if it skips everything, and a sanitizer if its target never starts.
+        if outcome == "passed" and "pytest" in command and not re.search(r"\d+ passed", output):
+            outcome = "failed"
         seconds = round(time.monotonic() - start)
-        tail = output.splitlines()[-1 if outcome == "passed" else -60 :]
+        tail = output.splitlines()[-3 if outcome == "passed" else -60 :]
         print("\n".join([f"== {name}: {outcome} in {seconds} s", *tail]), flush=True)
         return {name: {"outcome": outcome, "seconds": seconds, "output": tail}}
 
@@ -89,10 +92,10 @@ class Check:
         return self.record(self.run("build", command, LIMITS["build"]))
 
     def test(self) -> None:
-        # Without a card that CuPy can use, the tests would all be skipped, and so pass.
+        # Without a card that CuPy can use, only PyTorch's tests would run, and the stage pass.
         probe = [sys.executable, "-c", "import cupy; print(cupy.arange(3).sum().device)"]
         if not self.rehearse:
-            self.record(self.run("cupy", probe, 30))
+            self.record(self.run("cupy", probe, LIMITS["cupy"]))
         options = ["-k", "known_faults"] if self.rehearse else []
         if importlib.util.find_spec("xdist") and not self.rehearse:
             options += ["-n", "4"]
@@ -104,19 +107,20 @@ class Check:
         tests = self.pytest("-x", "-k", SANITIZED, *files)
 
         def run_tool(tool: str) -> dict[str, Any]:
+            variables = {"FUSED_LSTM_TEST_EFFORT": "0.1", "FUSED_LSTM_TEST_UNPOOLED": "1"}
+            if self.rehearse:  # The sanitizer starts nothing without a driver.
+                return self.run(f"{tool}'s tests alone", tests, 0, **variables)
             if not sanitizer:
                 print(f"== {tool}: compute-sanitizer is not on the PATH")
                 return {tool: {"outcome": "missing"}}
             # Only this package's kernels, by the mangled name of their namespace.
             command = [sanitizer, "--tool", tool, "--kernel-name", "kns=2fl4cuda"]
             command += ["--error-exitcode", "1", "--report-api-errors", "no"]
-            if self.rehearse:
-                command += ["--require-cuda-init", "no"]
-            variables = {"FUSED_LSTM_TEST_EFFORT": "0.1", "FUSED_LSTM_TEST_UNPOOLED": "1"}
             return self.run(tool, [*command, *tests], LIMITS["sanitizer"], **variables)
 
-        with ThreadPoolExecutor(1 if self.rehearse else 3) as pool:
-            self.record(*pool.map(run_tool, ("memcheck", "racecheck", "synccheck")))
+        tools = ["memcheck"] if self.rehearse else ["memcheck", "racecheck", "synccheck"]
+        with ThreadPoolExecutor() as pool:
+            self.record(*pool.map(run_tool, tools))
 
     def time(self) -> bool:
         left = self.deadline - time.monotonic()

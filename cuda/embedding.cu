@@ -1,4 +1,5 @@
 #include <bit>
+#include <cstring>
 
 #include "core/error.h"
 #include "core/validate.h"
@@ -19,10 +20,11 @@ struct Gather {
   int log_lanes;  // 2^log_lanes neighbouring threads share a token.
 };
 
-// With kCount > 1, rows are contiguous and aligned to kCount elements.
-template <class T, int kCount>
+// A Chunk is one T, or a Packet if the rows are contiguous and aligned. It stays packed until all
+// loads have been issued.
+template <class T, class Chunk>
 FL_KERNEL void gather_kernel(FL_PARAMETER(Gather) p) {
-  using Chunk = Vector<T, kCount>;
+  constexpr int kCount = sizeof(Chunk) / sizeof(T);
   const Words& words = p.words;
   const int lanes = 1 << p.log_lanes;
   const auto scale = static_cast<Real<T>>(words.rate.scale);
@@ -41,10 +43,19 @@ FL_KERNEL void gather_kernel(FL_PARAMETER(Gather) p) {
           chunks[j] = load<Chunk>(&words.table.at<T>(id, first + j * hop));
       FL_UNROLL()
       for (int j = 0; j < kLoadsInFlight; ++j) {
+        if (first + j * hop >= p.features) break;
+        Vector<T, kCount> values;
+        memcpy(&values, &chunks[j], sizeof values);
         FL_UNROLL()
         for (int k = 0; k < kCount; ++k)
-          chunks[j][k] = narrow<T>(kept ? widen(chunks[j][k]) * scale : otherwise);
-        if (first + j * hop < p.features) store(&p.x.at<T>(t, row, first + j * hop), chunks[j]);
+          values[k] = narrow<T>(kept ? widen(values[k]) * scale : otherwise);
+        memcpy(&chunks[j], &values, sizeof values);
+        T* const target = &p.x.at<T>(t, row, first + j * hop);
+        if constexpr (kCount == 1) {
+          *target = chunks[j];
+        } else {
+          store_global(target, chunks[j]);
+        }
       }
     }
   });
@@ -160,7 +171,7 @@ void embed(Context& context, const Embedding& call) {
   const uint64_t lanes = std::clamp<int64_t>(ceil_div(chunks, kLoadsInFlight), 2, kWarpSize);
   const int log_lanes = std::bit_width(lanes - 1);
   const auto kernel = with_type(x.dtype, [&]<class T>(T) {
-    return packets ? gather_kernel<T, sizeof(Packet) / sizeof(T)> : gather_kernel<T, 1>;
+    return packets ? gather_kernel<T, Packet> : gather_kernel<T, T>;
   });
   context.launch(kernel, context.covering(steps * batch << log_lanes),
                  Gather{Words(call.tokens, 0), Array(x), steps, batch, features, log_lanes});

@@ -70,6 +70,13 @@ FL_DEVICE void store(void* address, Vector value) {
   *static_cast<Vector*>(address) = value;
 }
 
+// To global memory. The compiler sometimes splits a plain store of a vector into its elements.
+FL_DEVICE void store_global(void* address, Packet packet) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+               "r"(packet[0]), "r"(packet[1]), "r"(packet[2]), "r"(packet[3])
+               : "memory");
+}
+
 // Starts to copy a Packet from global to shared memory, past L1.
 FL_DEVICE void start_copy(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),

@@ -213,8 +213,8 @@ class Handover<kTiling, kPass, Tier::kGrid> : public Seat<kTiling, kPass> {
   FL_DEVICE void scatter(int step, int split, int pair, int quad, Quad sums) const {
     const int part = this->rank * Base::kSplits + split, quads = this->team.blocks * kQuads;
     if (quad < quads)
-      store(mailbox(step) + ((part * this->team.pairs() + pair) * quads + quad),
-            Base::packet_of(sums));
+      store_global(mailbox(step) + ((part * this->team.pairs() + pair) * quads + quad),
+                   Base::packet_of(sums));
   }
 
   FL_DEVICE const Packet* collect(int step) const {

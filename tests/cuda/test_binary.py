@@ -90,7 +90,7 @@ def test_each_tier_hands_over_by_its_own_means():
 
 
 def test_the_gather_moves_16_bytes_at_a_time():
-    wide = [text for text in sass() if re.match(r"\S*gather_kernel\S*Li[248]E", text)]
+    wide = [text for text in sass() if re.match(r"\S*gather_kernel\S*Vector", text)]
     assert len(wide) == len(FORMATS)
     for text in wide:
         assert set(re.findall(r"\bSTG\S*", text)) == {"STG.E.128"}

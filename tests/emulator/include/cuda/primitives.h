@@ -60,6 +60,8 @@ void store(void* address, Vector value) {
   std::memcpy(address, &value, sizeof value);
 }
 
+inline void store_global(void* address, Packet packet) { store(address, packet); }
+
 void start_copy(void* shared, const void* global);
 void finish_copies();
 

@@ -130,6 +130,8 @@ class Check:
         stage = self.run("timings", command, left)
         if timings.exists():
             self.report |= json.loads(timings.read_text())
+            if self.rehearse:
+                print("These figures are the CPU's, and say nothing about a GPU:")
             print(json.dumps(self.report["summary"], indent=1))
         return self.record(stage)
 
@@ -143,14 +145,15 @@ def first_card() -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--results", type=Path, default=ROOT / "bench" / "results")
+    parser.add_argument("--results", type=Path, help="by default bench/results, or build/")
     parser.add_argument(
         "--rehearse", action="store_true",
         help="without a card: emulated tests, and timings of tiny shapes on the CPU",
     )  # fmt: skip
     arguments = parser.parse_args()
+    results = arguments.results or ROOT / ("build" if arguments.rehearse else "bench/results")
     with tempfile.TemporaryDirectory() as scratch:
-        check = Check(arguments.rehearse, arguments.results, Path(scratch))
+        check = Check(arguments.rehearse, results, Path(scratch))
         if passed := check.build():
             check.test()
             check.sanitize()

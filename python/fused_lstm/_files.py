@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from fused_lstm._arrays import Array, dtype_name, numpy_dtype, runtime_of
 
@@ -33,6 +31,8 @@ def write(
     path: str | os.PathLike[str], arrays: Mapping[str, Array], metadata: Mapping[str, str]
 ) -> None:
     """Replaces `path` in one step: a reader, or a crash, finds the old file or the new one."""
+    import safetensors.numpy  # Here, so that an offline install with only NumPy still runs.
+
     hosted = {name: on_host(array) for name, array in arrays.items()}
     checksums = {name: _checksum(array) for name, array in hosted.items()}
     header = {**metadata, _VERSION_KEY: FORMAT_VERSION, _CHECKSUMS_KEY: json.dumps(checksums)}
@@ -61,6 +61,8 @@ def read(
     path: str | os.PathLike[str], select: Callable[[list[str]], Iterable[str]]
 ) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """The arrays that `select` picks from the file's names, and the caller's own metadata."""
+    import safetensors
+
     open(path, "rb").close()  # The library misreports directories and missing permissions.
     try:
         with safetensors.safe_open(path, framework="numpy") as file:

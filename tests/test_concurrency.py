@@ -201,3 +201,18 @@ def test_thousands_of_short_lived_threads_leave_memory_and_thread_count_flat():
     come_and_go(100)
     with flat_memory_and_threads():
         come_and_go(2000)
+
+
+@pytest.mark.parametrize("steps", [1, 100_000])
+def test_the_process_exits_cleanly_while_daemon_threads_are_in_calls(steps):
+    script = f"""
+import threading, time, numpy as np, fused_lstm as fl
+weights, x = fl.Weights.random(64, 64), np.ones(({steps}, 4, 64), "float32")
+def serve():
+    while True:
+        fl.fused_lstm(x, weights, output="none")
+for _ in range(3):
+    threading.Thread(target=serve, daemon=True).start()
+time.sleep(0.3)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,6 +1,9 @@
 // fused_lstm._cpu
 #include <pybind11/numpy.h>
 
+#include <optional>
+
+#include "bindings/gil.h"
 #include "bindings/operations.h"
 #include "cpu/backend.h"
 
@@ -9,7 +12,8 @@ namespace {
 
 // Runs Python's signal handlers from inside a long call, and throws what they raise.
 void poll_signals() {
-  py::gil_scoped_acquire gil;
+  std::optional<py::gil_scoped_acquire> gil;
+  acquire_or_park([&] { gil.emplace(); });
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
@@ -27,27 +31,27 @@ class CpuBackend {
   }
 
   void forward(const Forward& call) {
-    py::gil_scoped_release released;
+    const WithoutGil released;
     cpu::forward(call, packed_, poll_signals);
   }
 
   void backward(const Backward& call) {
-    py::gil_scoped_release released;
+    const WithoutGil released;
     cpu::backward(call, poll_signals);
   }
 
   void embed(const Embedding& call) {
-    py::gil_scoped_release released;
+    const WithoutGil released;
     cpu::embed(call);
   }
 
   void embed_backward(const Embedding& call, const SparseRows& dtable) {
-    py::gil_scoped_release released;
+    const WithoutGil released;
     cpu::embed_backward(call, dtable);
   }
 
   void add_rows(const RowUpdate& call) {
-    py::gil_scoped_release released;
+    const WithoutGil released;
     cpu::add_rows(call);
   }
 
@@ -93,7 +97,7 @@ std::unique_ptr<cpu::Packed> pack(py::handle given, const std::string& format) {
     Intake intake{py::none()};
     std::vector<CellWeights> storage;
     const Weights weights = read_weights(intake, given, storage);
-    py::gil_scoped_release released;
+    const WithoutGil released;
     return std::make_unique<cpu::Packed>(weights, format);
   });
 }

@@ -1,4 +1,5 @@
 // fused_lstm._cuda
+#include "bindings/gil.h"
 #include "bindings/operations.h"
 #include "cuda/backend.h"
 #include "cuda/matrix.h"
@@ -62,7 +63,7 @@ class CudaBackend final : cuda::Caller {
     if (device != runtime_device())
       fail(Fault::kValue, "the arrays must be on ", runtime_device(), ", got ", device);
     const auto stream = reinterpret_cast<cudaStream_t>(runtime_.attr("stream").cast<uintptr_t>());
-    py::gil_scoped_release released;
+    const WithoutGil released;
     cuda::Context context(device, stream, *this);
     work(context);
   }

@@ -12,11 +12,17 @@ namespace {
 constexpr double kMultiplyAdd = 0.5;  // Of one vector.
 constexpr double kCell = 40;          // Of one vector of units.
 constexpr double kStepLatency = 200;  // What a step takes beyond its throughput.
-constexpr double kLineFromL2 = 1.1, kLineFromBeyond = 2.5, kPackLine = 4;
+constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
+constexpr double kL3Bytes = 12 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kPeerLinesInFlight = 32;
 
+constexpr double kCoresToSaturate = 8;  // The bandwidth beyond L2, which they share.
+
 double real(int64_t n) { return static_cast<double>(n); }
+
+// Meetings are measured between two threads, and take longer among more. One thread needs none.
+double crowd(int threads) { return threads <= 2 ? threads - 1 : std::log2(threads); }
 
 }  // namespace
 
@@ -33,7 +39,7 @@ CostModel::CostModel(const Lstm& call, const Job& job, double meeting)
 double CostModel::diagonal() const { return 500 + 5 * meeting_; }
 
 double CostModel::cycles(const Plan& plan) const {
-  const double start = plan.team().size() > 1 ? fork_cycles(meeting_) : 0;
+  const double start = fork_cycles(meeting_) * crowd(plan.team().size());
   if (!plan.layer_crews)
     return start + real(sizes_.cells() / plan.direction_crews) * cell_cycles(plan);
   const double windows = steps_ / real(plan.window_steps);
@@ -56,9 +62,13 @@ double CostModel::cell_cycles(const Plan& plan) const {
   const double panels = real(ceil_div(panels_, plan.unit_slices));
   const double per_k = rows * panels * kPanelVectors * kMultiplyAdd / job_.group;
   const double lines_per_k = bytes_per_k(plan) / kCacheLine;
-  const auto line_from = [](double resident_bytes) {
-    const double cached = std::min(1.0, 0.75 * real(machine().l2_bytes) / resident_bytes);
-    return resident_bytes < kL1Bytes ? 0 : cached * kLineFromL2 + (1 - cached) * kLineFromBeyond;
+  const double crowding = std::max(1.0, plan.team().size() / kCoresToSaturate);
+  const auto line_from = [crowding](double bytes) {
+    if (bytes < kL1Bytes) return 0.0;
+    const double in_l2 = std::min(1.0, 0.75 * real(machine().l2_bytes) / bytes);
+    const double in_memory = std::max(0.0, 1 - kL3Bytes / bytes);
+    return in_l2 * kLineFromL2 +
+           crowding * ((1 - in_l2 - in_memory) * kLineFromL3 + in_memory * kLineFromMemory);
   };
   // A matrix is fetched once per window from wherever all of them fit, and then stays if it can.
   const double windows = plan.layer_crews ? steps_ / real(plan.window_steps) : 1;
@@ -71,7 +81,7 @@ double CostModel::cell_cycles(const Plan& plan) const {
   const double peer_line = meeting_ / kPeerLinesInFlight;
   if (plan.unit_slices > 1) {
     const double shared = rows * recurrent_ * (job_.pass == Pass::kBackward ? kGates : 1);
-    step += meeting_ * (sizes_.projection ? 2.8 : 1.4) +
+    step += meeting_ * crowd(plan.unit_slices) * (sizes_.projection ? 2.8 : 1.4) +
             shared * real(job_.scalar_bytes) / kCacheLine * peer_line;
   }
   double cell = steps_ * step +

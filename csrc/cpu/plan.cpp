@@ -24,29 +24,33 @@ bool repays_packing(const Lstm& call) {
 
 void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
   const int directions = static_cast<int>(call.weights.sizes.directions);
-  const auto with = [&](int direction_crews, int unit_slices) {
+  const auto with = [&](int direction_crews, int unit_slices, int most_threads) {
     Plan other = plan;
     other.direction_crews = direction_crews;
     other.unit_slices = unit_slices;
-    other.batch_slices = static_cast<int>(std::max<int64_t>(
-        std::min<int64_t>(threads / (direction_crews * unit_slices), call.batch), 1));
+    const int64_t room = most_threads / (direction_crews * unit_slices);
+    other.batch_slices = static_cast<int>(std::max<int64_t>(std::min(room, call.batch), 1));
     return other;
   };
   if (forced.threads || forced.unit_slices) {
     const int slices = std::max(forced.unit_slices, 1);
-    plan = with(threads >= 2 * slices ? directions : 1, slices);
+    plan = with(threads >= 2 * slices ? directions : 1, slices, threads);
     return;
   }
   double least = model.cycles(plan);
 
-  for (int crews = 1; crews <= std::min(directions, threads); ++crews)
-    for (int slices = 1; slices <= std::min<int64_t>(threads / crews, model.panels()); ++slices) {
-      const Plan other = with(crews, slices);
-      if (const double cycles = model.cycles(other); cycles < least) {
-        least = cycles;
-        plan = other;
+  // Halving from the most that each kind of split allows keeps the search short on many cores.
+  for (int most = threads; most > 1; most /= 2)
+    for (int crews = 1; crews <= directions; ++crews)
+      for (int limit = most / crews; limit > 0; limit /= 2) {
+        const auto slices =
+            static_cast<int>(ceil_div(model.panels(), ceil_div(model.panels(), limit)));
+        const Plan other = with(crews, slices, most);
+        if (const double cycles = model.cycles(other); cycles < least) {
+          least = cycles;
+          plan = other;
+        }
       }
-    }
 }
 
 void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, const Job& job) {

@@ -1,5 +1,6 @@
 """What a stranger gets, outside the checkout. The slow tests install the last commit."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -19,10 +20,9 @@ WITHOUT_NVCC = {"CMAKE_ARGS": "-DCMAKE_CUDA_COMPILER=/no/such/nvcc"}
 def test_the_stub_lists_what_the_native_module_exports():
     package = files("fused_lstm")
     assert (package / "py.typed").is_file()
-    lines = (package / "_cpu.pyi").read_text().splitlines()
-    declared = {line.split()[1] for line in lines if line.startswith(("def ", "class "))}
-    exported = {name for name in vars(_cpu) if not name.startswith("_")}
-    assert {name.partition("(")[0].rstrip(":") for name in declared} == exported
+    stub = (package / "_cpu.pyi").read_text()
+    declared = re.findall(r"^(?:def |class )?([A-Za-z]\w*)[(:]", stub, re.MULTILINE)
+    assert set(declared) == {name for name in vars(_cpu) if not name.startswith("_")}
 
 
 def install_and_run(requirement, directory, **environment):

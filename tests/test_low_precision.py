@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cases import INFERENCE_OPTIONS, OPTIONS, Case, build, draw
-from devices import EPSILON
+from devices import EPSILON, Cpu
 from tester import assert_close, check, put, run, run_on, seeds
 
 import fused_lstm as fl
@@ -84,3 +84,18 @@ def test_weights_of_zero_give_zero(device, pack):
 def test_a_pack_takes_its_share_of_the_bytes(pack, share):
     weights = fl.Weights.random(256, 256, seed=0)
     assert weights.pack(pack).nbytes == pytest.approx(weights.pack().nbytes / share, rel=0.05)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_weights_pack_to_the_same_bits_as_their_widened_copy(device, dtype):
+    if not isinstance(device, Cpu):
+        pytest.skip("a GPU keeps 16-bit weights as they are")
+    for seed in seeds(device, 12):
+        case = draw(device, seed, sometimes=INFERENCE_OPTIONS, dtype="float32")
+        call = build(case)
+        narrow = call.weights.to(dtype=dtype)
+        if seed % 3 == 0:
+            narrow = narrow.map(np.asfortranarray)
+        x = np.random.default_rng(seed).normal(size=(3, 4, narrow.input_size)).astype("float32")
+        direct, widened = (w.pack(dtype) for w in (narrow, narrow.to(dtype="float32")))
+        np.testing.assert_array_equal(fl.fused_lstm(x, direct), fl.fused_lstm(x, widened))

@@ -1,4 +1,4 @@
-add_library(cpu STATIC arena.cpp backward.cpp block.cpp cost.cpp dispatch.cpp embedding.cpp forward.cpp machine.cpp
+add_library(cpu STATIC arena.cpp backward.cpp block.cpp cost.cpp dispatch.cpp embedding.cpp forward.cpp machine.cpp narrow.cpp
                        packed.cpp plan.cpp team.cpp)
 target_link_libraries(cpu PUBLIC core)
 

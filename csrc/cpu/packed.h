@@ -13,6 +13,7 @@ namespace fl::cpu {
 class Packed {
  public:
   // `format` is the name of the weights' dtype, or for float32 that of a narrow Format.
+  // 16-bit weights pack about as fast as they copy, and then take and return float32.
   Packed(const Weights& weights, const std::string& format);
 
   const Weights& weights() const { return weights_; }  // Sizes and types, but no arrays.

@@ -345,7 +345,7 @@ class PackedWeights(_Model):
             self.dtype = format if format == weights.dtype else self.dtype
             self._native = _packed_on_gpu(weights, format, self.dtype)
             return
-        if weights.dtype != self.dtype:
+        if weights.dtype not in (self.dtype, format):
             weights = weights.to(dtype=self.dtype)
         self._native = _cpu.Packed(weights._native, format)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import Runtime, runtime_of
+from fused_lstm._arrays import Runtime, dtype_name, runtime_of
 from fused_lstm._embedding import SparseGradient
 from fused_lstm._native import backend
 from fused_lstm._options import Tokens
@@ -131,6 +131,21 @@ def forward(
         tape,
         runtime,
     )
+    return results
+
+
+def forward_narrow(call: Call, inputs: Inputs) -> Results:
+    """Inference on the CPU with 16-bit weights and float32 activations, without slots.
+
+    Packing them for this one call is quicker than widening them, and opens the 16-bit products.
+    """
+    x, static, h, c, *weights = inputs
+    packed = _cpu.Packed((by_cell(weights), call.directions), dtype_name(weights[0]))
+    like = x.new_empty(()).expand(weights[1].shape)  # Results take their type from `weight_hh`.
+    results = y, *final, cells = empty_results(call, (x, static, h, c, None, like, *weights[2:]))
+    state = None if h is None else (h, c)
+    options = _options(call, static, False)
+    _cpu.forward(x, packed, state, (final[0], final[1]), options, y, cells, None, None)
     return results
 
 

@@ -1,0 +1,26 @@
+// Conversions between float panels and the narrow formats, for packing.
+#pragma once
+
+#include <vector>
+
+#include "core/view.h"
+#include "cpu/kernels.h"
+
+namespace fl::cpu {
+
+// Rewrites one float panel, [depth][width], as [depth / group][width][group]. For kInt8, `scales`
+// heads a column of rows `stride` apart, whose others receive the sums of each block of k.
+void narrow_panel(Format format, char* to, float* scales, int64_t stride, const float* from,
+                  int64_t depth, int64_t width, int group);
+
+// A float32 view of `array`. If that has 16 bits, its values are put in `storage`.
+View as_float32(const View& array, std::vector<float>& storage);
+
+// A 16-bit matrix as floats that each hold two k, which packing can move without looking at them.
+// It goes through `storage` unless its rows already are whole, aligned pairs.
+View as_pairs(const View& matrix, std::vector<float>& storage);
+
+// Rewrites a panel of such pairs with a group of 1.
+void unpair_panel(char* to, const float* from, int64_t depth, int64_t width);
+
+}  // namespace fl::cpu

@@ -18,6 +18,7 @@ class BackwardPass {
         plan_(plan(call, {Pass::kBackward, kernels_.lanes, sizeof(T), sizeof(T), 1, false})),
         tape_(call, call.tape),
         edges_(batch_edges(plan_, timeline_, arena_)) {
+    prefer_huge_pages(call.dx);
     take_input_gradients();
     if (!call.dweights.empty()) take_weight_sums();
     if (call.output == Output::kLast) find_last_steps();
@@ -171,8 +172,7 @@ class BackwardPass {
       for (const View* view : {&cell.w_ih, &cell.w_hh, &cell.w_hr})
         if (*view) {
           contiguous &= view->inner_stride() == 1 && view->data;
-          if (view->strides[0] == view->shape[1] || view->strides[1] == view->shape[0])
-            prefer_huge_pages(view->data, view->count() * int64_t{sizeof(T)});
+          prefer_huge_pages(*view);
         }
     const int64_t gates = kGates * sizes_.hidden;
     const int64_t input = std::max(sizes_.input, sizes_.layers > 1 ? sizes_.width() : 0);

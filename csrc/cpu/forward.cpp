@@ -31,6 +31,7 @@ class ForwardPass {
   // The caller's state is read first and written last, so an interrupted call leaves it whole.
   void run(Poll poll) {
     state_.load();
+    prefer_huge_pages(call_.y);
     if (call_.output == Output::kLast)
       for (int64_t row = 0; row < call_.batch; ++row) row_of<T>(call_.y, row).zero(sizes_.width());
     if (call_.steps > 0)

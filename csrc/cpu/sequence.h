@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/view.h"
+#include "cpu/block.h"
 #include "cpu/kernels.h"
 #include "cpu/range.h"
 
@@ -84,6 +85,16 @@ struct Sequence {
   int64_t step_stride = 0, row_stride = 0, stride = 1;
   int64_t first_step = 0;  // The step that `data` points at.
 };
+
+// A framework's result may be fresh memory, which costs far less to touch in huge pages.
+inline void prefer_huge_pages(const View& view) {
+  const int64_t count = view.count();
+  if (!view || count * size_of(view.dtype) < 2 * kHugePage) return;
+  int64_t last = 0;
+  for (int axis = 0; axis < view.shape.rank; ++axis)
+    last += (view.shape[axis] - 1) * view.strides[axis];
+  if (last == count - 1) prefer_huge_pages(view.data, count * size_of(view.dtype));
+}
 
 // Calls run(T{}) with the scalar type of `dtype`, if the CPU computes in it.
 template <class Run>

@@ -28,7 +28,7 @@ class Tape {
     if (array.count() > 0) {
       const auto address = reinterpret_cast<intptr_t>(array.data);
       *array.at<T>() = T((round_up(address + 1, kCacheLine) - address) / int64_t{sizeof(T)});
-      prefer_huge_pages(array.data, array.count() * int64_t{sizeof(T)});
+      prefer_huge_pages(array);
     }
     return {call, array};
   }

@@ -135,10 +135,8 @@ class alignas(kOwnLines) BackwardSlice {
 
       T* fresh = sizes_.projection ? cell.shared.dh[token] + outputs_.begin : fresh_[r];
       if (call_.dropout.zoneout) {
-        cell.masks.zoneout(Purpose::kZoneoutH, fresh, dh, nullptr, t, row, outputs_);
-        cell.masks.zoneout(Purpose::kZoneoutH, dh, nullptr, dh, t, row, outputs_);
-        cell.masks.zoneout(Purpose::kZoneoutC, dc_kept_[r], nullptr, dc, t, row, units_);
-        cell.masks.zoneout(Purpose::kZoneoutC, dc, dc, nullptr, t, row, units_);
+        cell.masks.split(Purpose::kZoneoutH, fresh, dh, dh, t, row, outputs_);
+        cell.masks.split(Purpose::kZoneoutC, dc, dc_kept_[r], dc, t, row, units_);
       } else if (sizes_.projection) {
         std::copy_n(dh, outputs_.size(), fresh);
       }

@@ -44,24 +44,16 @@ class CellMasks {
     drop(out, in, addend, columns, dropout_.recurrent, key(Purpose::kRecurrent, row, 0));
   }
 
-  // out = fresh where a unit moves on and `previous` where it stays. Either may be null, for zeros.
+  // out = fresh where a unit moves on, and `previous` where it stays.
   void zoneout(Purpose purpose, T* out, const T* fresh, const T* previous, int64_t t, int64_t row,
                Range columns) const {
-    const Rate& rate = dropout_.zoneout;
-    const T stays = dropout_.training ? 0 : T(rate.p);
-    Mask<T> mask{key(purpose, row, dropout_.step_offset + t),
-                 columns.begin,
-                 dropout_.training ? rate.threshold : 0,
-                 1 - stays,
-                 0,
-                 stays,
-                 1};
-    if (!fresh) {
-      std::swap(fresh, previous);
-      std::swap(mask.a_kept, mask.b_kept);
-      std::swap(mask.a_dropped, mask.b_dropped);
-    }
-    kernels_.mix(out, fresh, previous, columns.size(), mask);
+    kernels_.mix(out, fresh, previous, columns.size(), moving_on(purpose, t, row, columns));
+  }
+
+  // The gradients of those two.
+  void split(Purpose purpose, T* fresh, T* previous, const T* gradient, int64_t t, int64_t row,
+             Range columns) const {
+    kernels_.split(fresh, previous, gradient, columns.size(), moving_on(purpose, t, row, columns));
   }
 
  private:
@@ -69,6 +61,12 @@ class CellMasks {
 
   uint64_t key(Purpose purpose, int64_t row, uint64_t counter) const {
     return mask_key(families_[static_cast<int>(purpose)], timeline_.stream(row), counter);
+  }
+
+  Mask<T> moving_on(Purpose purpose, int64_t t, int64_t row, Range columns) const {
+    const Rate& rate = dropout_.zoneout;
+    if (!dropout_.training) return {0, 0, 0, 1 - T(rate.p), 0, T(rate.p), 1};
+    return {key(purpose, row, dropout_.step_offset + t), columns.begin, rate.threshold, 1, 0, 0, 1};
   }
 
   void drop(T* out, const T* in, const T* addend, Range columns, const Rate& rate,

@@ -151,6 +151,9 @@ struct Kernels {
   // be either input.
   void (*add)(T* out, T scale, const T* a, const T* b, int64_t count);
   void (*mix)(T* out, const T* a, const T* b, int64_t count, const Mask<T>& mask);
+
+  // The transpose of mix: a = weight_a * in, and b = weight_b * in. Either may be `in`.
+  void (*split)(T* a, T* b, const T* in, int64_t count, const Mask<T>& mask);
 };
 
 struct Target {

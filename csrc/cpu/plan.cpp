@@ -63,6 +63,11 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   const bool resident = model.weight_bytes(plan) < 0.75 * l2;
   if (resident) tokens = job.pass == Pass::kBackward ? 384 : 48;
   if (call.tokens) tokens = std::max<int64_t>(tokens, 512);
+  // Signals are polled between products, so none may take more than a fraction of a second.
+  constexpr double kMostMultiplyAdds = 2e10;
+  const double weights = model.weight_bytes(plan) / static_cast<double>(job.weight_bytes);
+  tokens = static_cast<int64_t>(
+      std::clamp(kMostMultiplyAdds / weights, 24.0, static_cast<double>(tokens)));
   if (forced.chunk_tokens) tokens = forced.chunk_tokens;
 
   const int64_t rows = std::max<int64_t>(ceil_div(call.batch, plan.batch_slices), 1);

@@ -28,18 +28,37 @@ void add(T* out, T scale, const T* a, const T* b, int64_t count) {
 }
 
 template <class T>
+struct UnitWeights {
+  // Of the vector of units from the mask's `first`-th on.
+  FL_INLINE UnitWeights(const Mask<T>& mask, int64_t first) {
+    using Wide = decltype(a < b);
+    const auto units =
+        lane_numbers<uint32_t, kLanes<T>>() + static_cast<uint32_t>(mask.first_unit + first);
+    const Wide dropped = __builtin_convertvector(draw(mask.key, units), Wide) < mask.threshold;
+    a = dropped ? splat(mask.a_dropped) : splat(mask.a_kept);
+    b = dropped ? splat(mask.b_dropped) : splat(mask.b_kept);
+  }
+  Vector<T> a, b;
+};
+
+template <class T>
 void mix(T* out, const T* a, const T* b, int64_t count, const Mask<T>& given) {
-  using V = Vector<T>;
-  using Units = VectorOf<uint32_t, kLanes<T>>;
   const Mask<T> mask = given;
-  const Units lanes = lane_numbers<uint32_t, kLanes<T>>();
-  transform(out, a, b, count, [&](V x, V y, int64_t i) FL_LAMBDA {
-    const Units draws = draw(mask.key, lanes + static_cast<uint32_t>(mask.first_unit + i));
-    using Wide = decltype(x < y);
-    const Wide dropped = __builtin_convertvector(draws, Wide) < mask.threshold;
-    return (dropped ? splat(mask.a_dropped) : splat(mask.a_kept)) * x +
-           (dropped ? splat(mask.b_dropped) : splat(mask.b_kept)) * y;
+  transform(out, a, b, count, [&](Vector<T> x, Vector<T> y, int64_t i) FL_LAMBDA {
+    const UnitWeights<T> weights(mask, i);
+    return weights.a * x + weights.b * y;
   });
+}
+
+template <class T>
+void split_by_mask(T* a, T* b, const T* in, int64_t count, const Mask<T>& given) {
+  const Mask<T> mask = given;
+  for (int64_t i = 0; i < count; i += kLanes<T>) {
+    const UnitWeights<T> weights(mask, i);
+    const Vector<T> x = load_up_to(in + i, count - i);
+    store_up_to(a + i, weights.a * x, count - i);
+    store_up_to(b + i, weights.b * x, count - i);
+  }
 }
 
 }  // namespace

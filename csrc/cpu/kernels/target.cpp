@@ -16,7 +16,8 @@ constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
                               .cells = cells<T>,
                               .cell_gradients = cell_gradients<T>,
                               .add = add<T>,
-                              .mix = mix<T>};
+                              .mix = mix<T>,
+                              .split = split_by_mask<T>};
 
 }  // namespace
 

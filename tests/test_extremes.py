@@ -31,8 +31,7 @@ def test_each_activation_keeps_its_relative_accuracy(device, dtype, gate):
     pre_activations = np.ones((len(values), 4, 19))
     pre_activations[:, 2] = 0 if gate == 1 else 1
     pre_activations[:, gate] = values
-    # Far below zero a sigmoid is exp(z), which turns half an epsilon in z into |z| times that.
-    allowed = (8 + np.maximum(-values, 0) / 2) * np.finfo(dtype).eps
+    allowed = 8 * np.finfo(dtype).eps
     for actual, expected in zip(*one_step(device, dtype, pre_activations, gate == 1), strict=True):
         np.testing.assert_array_less(np.abs(actual / expected - 1)[0], allowed)
 

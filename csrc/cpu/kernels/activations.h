@@ -42,19 +42,16 @@ struct VectorMath {
   using Value = Bundle<T, kCount>;
   using Scalar = T;
 
+  // e^x = 2^n * e^r = 2^n * r * slope(r) + 2^n
   static FL_INLINE Value exp(Value x) {
-    const auto [whole, fraction] = reduce(x);
-    const Value mantissa = fraction * slope<false>(fraction) + T(1);
-    return Value::of([&, &whole = whole](int n)
-                         FL_LAMBDA { return scale(mantissa.v[n], whole.v[n]); });
+    const auto [power, r] = reduce(at_most(x, kBias * T(kLn2)));
+    return (power * r) * slope<false>(r) + power;
   }
 
-  // 2^w * 2^f - 1 = 2^w * (2^f - 1) + (2^w - 1), which for small x is just f * slope(f).
+  // For small x this is just x * slope(x).
   static FL_INLINE Value expm1(Value x) {
-    const auto [whole, fraction] = reduce(x);
-    const Value power =
-        Value::of([&whole = whole](int n) FL_LAMBDA { return scale(splat(T(1)), whole.v[n]); });
-    return (power * fraction) * slope<true>(fraction) + (power - T(1));
+    const auto [power, r] = reduce(x);
+    return (power * r) * slope<true>(r) + (power - T(1));
   }
 
   static FL_INLINE Value divide(Value a, Value b) {
@@ -69,38 +66,49 @@ struct VectorMath {
 
  private:
   static constexpr double kLn2 = 0.693147180559945309417;
+  static constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
+  static constexpr T kBias = sizeof(T) == 4 ? 127 : 1023;
 
-  static FL_INLINE Exponent<Value> reduce(Value x) {
-    Exponent<Value> result;
-    unroll<kCount>([&](int n) FL_LAMBDA {
-      const Exponent<Vector<T>> parts = split(x.v[n] * T(1 / kLn2));
-      result.whole.v[n] = parts.whole;
-      result.fraction.v[n] = parts.fraction;
-    });
-    return result;
+  struct Reduced {
+    Value power, r;
+  };
+
+  // x = n * ln 2 + r, with |r| <= ln 2 / 2 and power = 2^n.
+  static FL_INLINE Reduced reduce(Value x) {
+    using Bits = Vector<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+    // Adding 1.5 * 2^mantissa rounds to an integer and leaves it, biased, in the low bits.
+    constexpr T kRounder = T(int64_t{3} << (kMantissaBits - 1)) + kBias;
+    x = at_least(x, (1 - kBias) * T(kLn2));
+    const Value rounded = x * T(1 / kLn2) + kRounder, n = rounded - kRounder;
+    const Value power =
+        Value::of([&](int i) FL_LAMBDA { return Vector<T>(Bits(rounded.v[i]) << kMantissaBits); });
+    // A float holds ln 2 unusually well, so one fused step is enough. Otherwise it goes in two
+    // parts, the first so short that its product is exact.
+    if constexpr (sizeof(T) == 4 && kHasFma) return {power, x - n * T(kLn2)};
+    return {power, (x - n * T(0.693359375)) + n * T(2.121944400546905827679e-4)};
   }
 
-  // (2^f - 1) / f for |f| <= 1/2. For float these are minimax fits: the first to a relative error
-  // of 2e-8 in the quotient, the second, a term shorter, to 1e-7 in 2^f. For double it is the
-  // Taylor series, whose next term is below 2e-17.
+  // (e^r - 1) / r. For float these are minimax fits: the first to a relative error of 2e-8 in the
+  // quotient, the second, a term shorter, to 9e-8 in e^r. For double it is the Taylor series, whose
+  // next term is below 2e-17.
   template <bool kRelative>
-  static FL_INLINE Value slope(Value f) {
+  static FL_INLINE Value slope(Value r) {
     if constexpr (sizeof(T) == 4 && kRelative) {
-      return horner(f, {0.000154035122f, 0.00133907353f, 0.00961823761f, 0.0555035733f,
-                        0.240226492f, 0.693147182f});
+      return horner(r, {0.00138888729f, 0.00836909469f, 0.0416671373f, 0.166665062f, 0.499999970f,
+                        1.00000000f});
     } else if constexpr (sizeof(T) == 4) {
-      return horner(f, {0.00132647273f, 0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f});
+      return horner(r, {0.00829028338f, 0.0418980978f, 0.166676372f, 0.499991477f, 0.999999702f});
     } else {
       Value sum = taylor(13);
       unroll<12>([&](auto n) FL_LAMBDA {
         constexpr T kCoefficient = taylor(12 - n);
-        sum = sum * f + kCoefficient;
+        sum = sum * r + kCoefficient;
       });
       return sum;
     }
   }
 
-  static constexpr T taylor(int n) { return n == 0 ? 1 : taylor(n - 1) * T(kLn2) / T(n); }
+  static constexpr T taylor(int n) { return n == 0 ? 1 : taylor(n - 1) / T(n); }
 
   template <int kTerms>
   static FL_INLINE Value horner(Value x, const T (&highest_first)[kTerms]) {

@@ -37,13 +37,6 @@ FL_INLINE void store_first(double* to, Doubles v, int64_t count) {
 FL_INLINE Floats at_most(Floats x, Floats limit) { return _mm512_min_ps(limit, x); }
 FL_INLINE Floats at_least(Floats x, Floats limit) { return _mm512_max_ps(limit, x); }
 
-// No clamp is needed: the fraction of an infinity is 0, and scaling saturates.
-FL_INLINE Exponent<Floats> split(Floats t) {
-  const Floats fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-  return {t - fraction, fraction};
-}
-FL_INLINE Floats scale(Floats x, Floats whole) { return _mm512_scalef_ps(x, whole); }
-
 FL_INLINE Floats widen_bfloat16(const char* from) {
   return Floats(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_as<__m256i>(from)), 16));
 }

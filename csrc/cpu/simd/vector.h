@@ -27,8 +27,11 @@ inline constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
 using Vector = VectorOf<T, kLanes<T>>;
 
-template <class V>
-using ElementOf = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;
+#endif
 
 using Floats = Vector<float>;
 using Doubles = Vector<double>;
@@ -113,33 +116,6 @@ FL_INLINE V at_most(V x, V limit) {
 template <class V>
 FL_INLINE V at_least(V x, V limit) {
   return limit > x ? limit : x;
-}
-
-// 2^t = 2^whole * 2^fraction with |fraction| <= 1/2. Only scale() knows how `whole` is held.
-template <class V>
-struct Exponent {
-  V whole, fraction;
-};
-
-template <class T>
-inline constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
-
-// Adding 1.5 * 2^mantissa rounds to an integer and leaves it, biased, in the low bits.
-template <class V>
-FL_INLINE Exponent<V> split(V t) {
-  using T = ElementOf<V>;
-  constexpr T kBias = sizeof(T) == 4 ? 127 : 1023;
-  constexpr T kRounder = T(int64_t{3} << (kMantissaBits<T> - 1)) + kBias;
-  t = at_least(at_most(t, splat(kBias)), splat(1 - kBias));
-  const V whole = t + kRounder;
-  return {whole, t - (whole - kRounder)};
-}
-
-template <class V>
-FL_INLINE V scale(V x, V whole) {
-  using T = ElementOf<V>;
-  using Bits = Vector<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
-  return x * V(Bits(whole) << kMantissaBits<T>);
 }
 
 // One vector of narrow weights, widened. `Void` only makes these templates.

@@ -181,6 +181,8 @@ def main() -> None:
             tiny = [shapes.named("1x2x3x4x2x1"), shapes.named("3x2x3x4x1x2")]
             measure(Bench("cpu", runtime_on("cuda")), tiny, 8, arguments.path, end)
     else:
+        # Otherwise nn.LSTM leaves bfloat16 weights apart, and cuDNN copies them at every call.
+        torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(torch.bfloat16)
         bench = Bench("cuda", runtime_of(torch.empty(1, device="cuda")))
         measure(bench, [*shapes.listed().values(), *SWEEP], 1024, arguments.path, end)
 

@@ -133,8 +133,10 @@ void Context::copy_to_host(void* target, const void* source, size_t bytes) {
   if (bytes == 0) return;
   check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, stream_),
         "copy to the host");
-  check(cudaStreamSynchronize(stream_), "finish the stream's work");
+  wait();
 }
+
+void Context::wait() { check(cudaStreamSynchronize(stream_), "finish the stream's work"); }
 
 int Context::resident_blocks(const void* kernel, const Grid& grid) {
   static Memo<std::tuple<int, const void*, int, int>, int> answers;

@@ -70,7 +70,8 @@ class Context {
     return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T)), DType::kUInt8));
   }
 
-  // Waits for the stream. Nothing else in the back end does.
+  // These two wait for the stream. Nothing else in the back end does.
+  void wait();
   template <class T>
   std::vector<T> download(const void* source, int64_t count) {
     std::vector<T> values(count);

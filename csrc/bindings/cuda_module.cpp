@@ -63,9 +63,12 @@ class CudaBackend final : cuda::Caller {
     if (device != runtime_device())
       fail(Fault::kValue, "the arrays must be on ", runtime_device(), ", got ", device);
     const auto stream = reinterpret_cast<cudaStream_t>(runtime_.attr("stream").cast<uintptr_t>());
+    const bool foreign = runtime_.attr("foreign").cast<bool>();
     const WithoutGil released;
     cuda::Context context(device, stream, *this);
     work(context);
+    // Another library may reuse or read its arrays on its own stream as soon as the call returns.
+    if (foreign && !context.capturing()) context.wait();
   }
 
   Device runtime_device() const { return {runtime_.attr("ordinal").cast<int>()}; }

@@ -210,6 +210,14 @@ def test_only_indices_cost_a_synchronisation(emulated, case, waits):
         assert count() == 0
 
 
+def test_a_call_on_another_librarys_arrays_finishes_before_it_returns(emulated):
+    x, weights, *_ = put(emulated, Case())[0]
+    fl.fused_lstm(x, weights)
+    with emulated.emulator.counting() as counts:
+        fl.fused_lstm(Foreign(x), weights)
+    assert counts.waits == 1
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"reset": True, "slots": True, "vocabulary": 5, "projection": 3}]
 )

@@ -5,6 +5,8 @@
 // time loop: everything else is one large product per chunk.
 #pragma once
 
+#include <utility>
+
 #include "cpu/chunk.h"
 #include "cpu/operands.h"
 
@@ -75,6 +77,7 @@ class alignas(kOwnLines) BackwardSlice {
     dc_ = matrix(rows, units_.size());
     fresh_ = matrix(rows, std::max(units_.size(), outputs_.size()));
     if (slices_ > 1) dz_step_ = matrix(rows, depth_ + kMaxLanes);
+    if (!plan.pack) dz_by_gate_ = matrix(tokens, kGates * sizes_.hidden);
     if (call.dropout.zoneout) dc_kept_ = matrix(rows, units_.size());
     if (sizes_.projection) unprojected_ = matrix(tokens, units_.size());
     spare_ = arena.take<T>(std::max({sizes_.hidden, sizes_.output(), call.static_features()}));
@@ -91,9 +94,9 @@ class alignas(kOwnLines) BackwardSlice {
   void begin_cell(const BackwardCell<T>& cell) {
     const CellWeights& w = call_.weights.cells[cell.index];
     features_ = own(cell.features);
-    recurrent_ = packer_.gates(w_hh_, w.w_hh, outputs_);
-    if (cell.dx) input_ = packer_.gates(w_ih_, w.w_ih, features_);
-    if (cell.dstatic) static_ = packer_.gates(w_static_, w.w_ih, static_columns(cell));
+    if (call_.steps > 1 || call_.dinitial) recurrent_ = dz_operand(w_hh_, w.w_hh, outputs_);
+    if (cell.dx) input_ = dz_operand(w_ih_, w.w_ih, features_);
+    if (cell.dstatic) static_ = dz_operand(w_static_, w.w_ih, static_columns(cell));
     if (w.w_hr)
       projection_ = packer_.matrix(w_hr_, w.w_hr.at<T>(0, units_.begin), w.w_hr.strides[0],
                                    w.w_hr.strides[1], sizes_.projection, units_.size());
@@ -168,6 +171,7 @@ class alignas(kOwnLines) BackwardSlice {
 
   // From every slice's dz to the previous dh.
   void carry(const BackwardCell<T>& cell, int64_t position) {
+    if (position == 0 && !call_.dinitial) return;
     const Range tokens = chunk_.tokens_at(position);
     const Dropout& dropout = call_.dropout;
     for (int64_t r = 0; r < tokens.size(); ++r) {
@@ -177,12 +181,12 @@ class alignas(kOwnLines) BackwardSlice {
           dropout.recurrent ? fresh_[r] : dh_of(chunk_[tokens.begin + r].row);
     }
     // Whole vectors, since the rows have room and the next reader loads whole vectors.
-    recurrent_.multiply(
-        kernels_, {tokens.size(), round_up(outputs_.size(), kernels_.lanes), depth_, lists_.a,
-                   dropout.zoneout && !dropout.recurrent ? lists_.init : nullptr, lists_.c, 1, 0,
-                   position % 2 == 1, nullptr,
-                   position > 0 && slices_ == 1 ? cell.gates.span(cell.step_at(position - 1), rows_)
-                                                : Upcoming{}});
+    multiply_dz(recurrent_,
+                {tokens.size(), round_up(outputs_.size(), kernels_.lanes), depth_, lists_.a,
+                 dropout.zoneout && !dropout.recurrent ? lists_.init : nullptr, lists_.c, 1, 0,
+                 position % 2 == 1, nullptr,
+                 position > 0 && slices_ == 1 ? cell.gates.span(cell.step_at(position - 1), rows_)
+                                              : Upcoming{}});
     if (!dropout.recurrent) return;
     for (int64_t r = 0; r < tokens.size(); ++r) {
       const int64_t row = chunk_[tokens.begin + r].row;
@@ -244,8 +248,8 @@ class alignas(kOwnLines) BackwardSlice {
       lists_.a[source] = dz[source];
       lists_.c[source] = dx;
     }
-    input_.multiply(kernels_,
-                    {chunk_.source_count(), features_.size(), depth_, lists_.a, nullptr, lists_.c});
+    multiply_dz(input_,
+                {chunk_.source_count(), features_.size(), depth_, lists_.a, nullptr, lists_.c});
     if (!cell.masks.on_input()) return;
     for (int64_t source = 0; source < chunk_.source_count(); ++source) {
       const auto& token = chunk_[chunk_.first_token(source)];
@@ -277,17 +281,13 @@ class alignas(kOwnLines) BackwardSlice {
       lists_.a[r] = cell.shared.dz_row[r];
       lists_.c[r] = cell.dstatic(0, rows_.begin + r).data + statics_.begin;
     }
-    static_.multiply(kernels_,
-                     {rows_.size(), statics_.size(), depth_, lists_.a, nullptr, lists_.c});
+    multiply_dz(static_, {rows_.size(), statics_.size(), depth_, lists_.a, nullptr, lists_.c});
     for (int64_t r = 0; r < rows_.size(); ++r)
       cell.masks.input(lists_.c[r], lists_.c[r], 0, rows_.begin + r, static_columns(cell));
   }
 
   void end_cell(const BackwardCell<T>& cell) {
-    if (!cell.sums.bias) return;
-    packer_.for_each_gate_vector(units_, [&](int gate, Range some, int64_t column) {
-      std::copy_n(bias_ + column, some.size(), cell.sums.bias + gate * sizes_.hidden + some.begin);
-    });
+    if (cell.sums.bias) to_weight_order(cell.sums.bias, bias_, units_);
   }
 
  private:
@@ -299,6 +299,30 @@ class alignas(kOwnLines) BackwardSlice {
   T* dc_of(int64_t row) const { return dc_[row - rows_.begin]; }
   static Matrix<T> dz_by_source(const BackwardCell<T>& cell) {
     return cell.takes_words() ? cell.shared.dz_source : cell.shared.dz;
+  }
+
+  // Some columns of gate weights, for dz to multiply.
+  Operand<T> dz_operand(T* panels, const View& w, Range columns) const {
+    if (!dz_by_gate_.data || !readable_in_place(w)) return packer_.gates(panels, w, columns);
+    return {.rows = {w.at<T>(0, columns.begin), w.strides[1], w.strides[0], 0, columns.size()}};
+  }
+
+  // Weights in place need the rows of dz, in lists_.a, rearranged into their own order.
+  void multiply_dz(const Operand<T>& weights, Product<T> product) {
+    if (weights.rows.data) {
+      for (int64_t r = 0; r < product.rows; ++r) {
+        const T* dz = std::exchange(lists_.a[r], dz_by_gate_[r]);
+        to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden});
+      }
+      product.depth = kGates * sizes_.hidden;
+    }
+    weights.multiply(kernels_, product);
+  }
+
+  void to_weight_order(T* to, const T* columns, Range units) const {
+    packer_.for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
+      std::copy_n(columns + column, some.size(), to + gate * sizes_.hidden + some.begin);
+    });
   }
 
   static bool runs(const BackwardCell<T>& cell, int64_t row) {
@@ -335,8 +359,13 @@ class alignas(kOwnLines) BackwardSlice {
                                            sum[gate * sizes_.hidden + some.begin + n];
                                      }
                                    });
-      inputs.multiply(kernels_, {rows, features, count, lists_.a, first ? nullptr : lists_.init,
-                                 lists_.c, width});
+      // With few tokens the time goes into writing, which is quickest a few whole rows at a time.
+      for_each_piece({0, rows}, count <= 16 ? 4 : rows, [&](Range some) {
+        inputs.multiply(kernels_,
+                        {some.size(), features, count, lists_.a + some.begin,
+                         first ? nullptr : lists_.init + some.begin, lists_.c + some.begin, width});
+        return true;
+      });
     }
   }
 
@@ -357,7 +386,7 @@ class alignas(kOwnLines) BackwardSlice {
   T *w_hh_, *w_ih_, *w_static_, *w_hr_;  // Their panels.
   Matrix<T> dh_, dc_;                    // Carried, by row of the block.
   Matrix<T> fresh_, dc_kept_, dz_step_;  // By token of the step.
-  Matrix<T> unprojected_;                // By token of the chunk.
+  Matrix<T> unprojected_, dz_by_gate_;   // By token of the chunk.
   T *spare_, *bias_, *dz_panel_, *inputs_;
 };
 

@@ -16,6 +16,7 @@ constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPa
 constexpr double kL3Bytes = 12 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kPeerLinesInFlight = 32;
+constexpr double kPhasesAroundSteps = 8;  // In backward.
 
 constexpr double kCoresToSaturate = 8;  // The bandwidth beyond L2, which they share.
 
@@ -92,6 +93,7 @@ double CostModel::cell_cycles(const Plan& plan) const {
   if (!job_.packed && plan.pack) cell += lines * kPackLine;
   if (job_.pass == Pass::kBackward) {
     cell += steps_ * per_k * (input_ + recurrent_);
+    if (plan.unit_slices > 1) cell += kPhasesAroundSteps * meeting_ * crowd(plan.unit_slices);
     // Each slice of the batch has its own weight gradient, to be summed.
     if (plan.batch_slices > 1) cell += lines * peer_line / 2;
   }

@@ -146,9 +146,7 @@ class alignas(kOwnLines) ForwardSlice {
   }
 
  private:
-  bool in_place(const View& w) const {
-    return !pack_ && (w.strides[0] == 1 || w.strides[1] == 1) && w.data;
-  }
+  bool in_place(const View& w) const { return !pack_ && readable_in_place(w); }
   int64_t room(const View& w, int64_t columns) const {
     return !w || in_place(w) ? 0 : Packer(kernels_).size(w.shape[1], columns);
   }

@@ -31,6 +31,10 @@ struct Operand {
   WeightRows<T> rows = {};
 };
 
+inline bool readable_in_place(const View& w) {
+  return (w.strides[0] == 1 || w.strides[1] == 1) && w.data;
+}
+
 // What one slice of a cell's units multiplies by.
 template <class T>
 struct CellOperands {

@@ -18,7 +18,10 @@ constexpr double kLeastWorthThreads = 4000;  // Cycles.
 constexpr double kTypicalMeeting = 600;
 
 // Reading weights in place costs a little for every token, less the longer their rows are.
-bool repays_packing(const Lstm& call) {
+// Backward's packing transposes nothing, and costs little unless the weights outgrow L2.
+bool repays_packing(const Lstm& call, const Job& job) {
+  if (job.pass == Pass::kBackward)
+    return call.steps * call.batch > 8 || call.weights.sizes.hidden < 384;
   return call.steps * call.batch >= std::clamp<int64_t>(call.weights.sizes.hidden / 8, 12, 64);
 }
 
@@ -111,8 +114,7 @@ void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, co
 
 Plan plan(const Lstm& call, const Job& job) {
   Plan plan;
-  plan.pack =
-      job.pass == Pass::kBackward || (forced.pack < 0 ? repays_packing(call) : forced.pack != 0);
+  plan.pack = forced.pack < 0 ? repays_packing(call, job) : forced.pack != 0;
   int threads = forced.threads                ? forced.threads
                 : job.pass == Pass::kBackward ? max_threads()
                                               : paying_threads();

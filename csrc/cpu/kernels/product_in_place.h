@@ -94,14 +94,14 @@ FL_INLINE void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], i
 template <class T, int R>
 void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int64_t tiles) {
   const Product<T> p = given;
-  const auto [data, stride, k_stride, gate_stride, count] = weights;
+  const int64_t stride = weights.stride, gate_stride = weights.gate_stride, count = weights.count;
   const int64_t full_tiles = p.rows - (R - 1) * tiles;
   const int gates = gate_stride ? kGates : 1;
   const int64_t quads = ceil_div(p.columns / gates, kQuad<T>);
   const int64_t ahead_step = smaller(64, ceil_div(kQuad<T> * kVectorBytes, 2 * tiles));
   for (int turn = 0; turn < gates; ++turn) {
     const int gate = p.descending ? gates - 1 - turn : turn;
-    const T* const first = data + gate * gate_stride * stride + p.first_k;
+    const T* const first = weights.data + gate * gate_stride * stride + p.first_k;
     for (int64_t done = 0; done < quads; ++done) {
       const uint64_t unit = (p.descending ? quads - 1 - done : done) * kQuad<T>;
       const int64_t column = (unit / kLanes<T> * gates + gate) * kLanes<T> + unit % kLanes<T>;

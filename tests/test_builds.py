@@ -69,7 +69,8 @@ def test_the_installed_targets_export_no_code():
 @pytest.mark.parametrize(
     ("cpu", "expected"), [("Nehalem", ["baseline"]), ("Haswell", ["baseline", "avx2"])]
 )
-def test_older_x86_cpus(cpu, expected):
+def test_older_x86_cpus(cpu, expected, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would force NumPy past this CPU.
     python = ["qemu-x86_64", "-cpu", cpu, sys.executable]
     assert instruction_sets(python) == expected
     chosen = f"{expected[-1]} and (combinations or matches_the_reference)"

@@ -84,7 +84,10 @@ struct VectorMath {
         Value::of([&](int i) FL_LAMBDA { return Vector<T>(Bits(rounded.v[i]) << kMantissaBits); });
     // A float holds ln 2 unusually well, so one fused step is enough. Otherwise it goes in two
     // parts, the first so short that its product is exact.
-    if constexpr (sizeof(T) == 4 && kHasFma) return {power, x - n * T(kLn2)};
+    if constexpr (sizeof(T) == 4 && kHasFma)
+      return {power, Value::of([&](int i) FL_LAMBDA {
+                return fused_multiply_add(n.v[i], splat(T(-kLn2)), x.v[i]);
+              })};
     return {power, (x - n * T(0.693359375)) + n * T(2.121944400546905827679e-4)};
   }
 

@@ -30,6 +30,10 @@ FL_INLINE void store_first(double* to, Doubles v, int64_t count) {
   _mm256_maskstore_pd(to, first_words(2 * count), v);
 }
 
+FL_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+  return _mm256_fmadd_ps(a, b, c);
+}
+
 // These return their second operand when either is NaN.
 FL_INLINE Floats at_most(Floats x, Floats limit) { return _mm256_min_ps(limit, x); }
 FL_INLINE Floats at_least(Floats x, Floats limit) { return _mm256_max_ps(limit, x); }

@@ -33,6 +33,10 @@ FL_INLINE void store_first(double* to, Doubles v, int64_t count) {
   _mm512_mask_storeu_pd(to, static_cast<__mmask8>(first_lanes(count)), v);
 }
 
+FL_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
 // These return their second operand when either is NaN.
 FL_INLINE Floats at_most(Floats x, Floats limit) { return _mm512_min_ps(limit, x); }
 FL_INLINE Floats at_least(Floats x, Floats limit) { return _mm512_max_ps(limit, x); }

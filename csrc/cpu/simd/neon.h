@@ -12,6 +12,8 @@ constexpr int kRegisters = 32;
 namespace fl::cpu {
 namespace {
 
+FL_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+
 FL_INLINE Floats at_most(Floats x, Floats limit) { return vminq_f32(x, limit); }
 FL_INLINE Floats at_least(Floats x, Floats limit) { return vmaxq_f32(x, limit); }
 

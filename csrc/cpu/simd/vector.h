@@ -27,10 +27,10 @@ inline constexpr int kLanes = kVectorBytes / sizeof(T);
 template <class T>
 using Vector = VectorOf<T, kLanes<T>>;
 
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-constexpr bool kHasFma = true;
+#if defined(__AVX2__) || defined(__aarch64__)
+inline constexpr bool kHasFma = true;
 #else
-constexpr bool kHasFma = false;
+inline constexpr bool kHasFma = false;
 #endif
 
 using Floats = Vector<float>;
@@ -106,6 +106,10 @@ FL_INLINE void store_first(T* to, Vector<T> v, int64_t count) {
   for (int lane = 0; lane < kLanes<T>; ++lane)
     if (lane < count) to[lane] = v[lane];
 }
+
+// a * b + c with one rounding, whatever the optimiser's settings. Only where kHasFma.
+template <class V>
+V fused_multiply_add(V a, V b, V c) = delete;
 
 // Both pass a NaN in `x` through.
 template <class V>

@@ -164,7 +164,11 @@ def flat_memory_and_threads():
     memory, threads = status("VmRSS"), status("Threads")
     yield
     assert status("VmRSS") <= memory + 4 * MIB
-    assert status("Threads") <= threads + 2 * fl.info().threads  # The last teams may be leaving.
+    # Nobody joins the last teams, so on a busy machine they may not have had their turn to leave.
+    deadline = time.monotonic() + 30
+    while status("Threads") > threads and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert status("Threads") <= threads
 
 
 @isolated()

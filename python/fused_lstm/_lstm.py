@@ -102,10 +102,11 @@ def fused_lstm(
         and (mask is None or (type(mask) is np.ndarray and mask.dtype is _BOOL))
         and (reset is None or (type(reset) is np.ndarray and reset.dtype is _BOOL))
         and (dropout is None or (type(dropout) is Dropout and type(dropout.seed) is int))
+        and (out is None or type(out) is np.ndarray)
+        and (cells is None or type(cells) is np.ndarray)
+        and (final_state is None or _is_numpy_pair(final_state))
     ):
         y, _ = _cpu.forward(x, native_weights, pairs[0], pairs[1], options, out, cells, None, None)
-        if final_state is not None and type(final_state[0]) is not np.ndarray:
-            guard_autograd((final_state, out, cells))
         return y
 
     x, options, runtime = _prepare(x, Options(*options), copy=False)
@@ -187,6 +188,14 @@ def _native_weights(weights: Weights | PackedWeights) -> Any:
     except AttributeError:
         kind = type(weights).__name__
         raise TypeError(f"weights must be Weights or packed weights, got {kind}") from None
+
+
+def _is_numpy_pair(state: Any) -> bool:
+    return (
+        isinstance(state, tuple)
+        and len(state) == 2
+        and type(state[0]) is type(state[1]) is np.ndarray
+    )
 
 
 def _native_takes(tokens: Tokens) -> bool:

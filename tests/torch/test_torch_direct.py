@@ -56,3 +56,11 @@ def test_a_history_is_never_lost_silently(stock):
         for call in calls:
             call()
     assert_same(fl.fused_lstm_vjp(x, learned)[0], stock(x)[0])
+
+
+def test_a_tensor_written_beside_numpy_inputs_counts_as_edited():
+    weights, x = fl.Weights.random(3, 4), torch.ones(2, 1, 3).numpy()
+    out, c = torch.empty(2, 1, 4), torch.zeros(1, 1, 4)
+    fl.fused_lstm(x, weights, out=out)
+    fl.fused_lstm(x, weights, (weights.zero_state(1).h, c))
+    assert out._version == c._version == 1

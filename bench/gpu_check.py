@@ -28,7 +28,7 @@ LIMITS = {"build": 150, "cupy": 20, "tests": 130, "sanitizer": 70}
 # The others have no test for a GPU, and import frameworks that need not be there.
 SHARED = "lstm embedding accuracy contracts extremes known_faults low_precision streams"
 TESTS = ["tests/cuda", *(f"tests/test_{name}.py" for name in SHARED.split())]
-TORCH = "derivatives embedding extras stock"
+TORCH = "derivatives dtypes embedding extras stock"
 TESTS += [f"tests/torch/test_torch_{name}.py" for name in TORCH.split()]
 SANITIZED = "(combinations_of_options and float16-backward) or in_tf32 or (reference and steps)"
 

@@ -59,6 +59,10 @@ class Case:
         return dataclasses.replace(self, **changes)
 
     @property
+    def directions(self):
+        return 2 if self.bidirectional else 1
+
+    @property
     def differentiable(self):
         return not (self.pack or self.peepholes or self.clip or self.coupled)
 
@@ -106,6 +110,7 @@ INFERENCE_OPTIONS = {
     "clip": lambda rng: {"clip": _pick(rng, (0.25, 1.0))},
     "coupled": lambda rng: {"coupled": True},
 }
+ALL_OPTIONS = OPTIONS | INFERENCE_OPTIONS
 
 
 def draw(device, seed, always=(), sometimes=(), **fixed):
@@ -129,7 +134,7 @@ def draw(device, seed, always=(), sometimes=(), **fixed):
     }
     share = _pick(rng, (0.15, 0.3, 0.6))
     for name in [*always, *(name for name in sometimes if rng.random() < share)]:
-        fields |= (OPTIONS | INFERENCE_OPTIONS)[name](rng)
+        fields |= ALL_OPTIONS[name](rng)
     return Case(**fields | fixed)
 
 
@@ -167,7 +172,7 @@ def random_weights(case, rng):
     def matrix(rows, depth):
         return rng.uniform(-1, 1, (rows, depth)) * (2 / max(depth, 2)) ** 0.5
 
-    gates, output, directions = 4 * case.hidden, case.projection or case.hidden, _directions(case)
+    gates, output, directions = 4 * case.hidden, case.projection or case.hidden, case.directions
     cells = [
         CellWeights(
             matrix(gates, directions * output if layer else case.input + case.static),
@@ -183,15 +188,11 @@ def random_weights(case, rng):
     return fl.Weights(cells, case.bidirectional)
 
 
-def _directions(case):
-    return 2 if case.bidirectional else 1
-
-
 def build(case):
     """The case in float64 NumPy. What must not be read is NaN, or an id far out of range."""
     rng = np.random.default_rng(case.seed)
     steps, batch, output = case.steps, case.batch, case.projection or case.hidden
-    cells, width = case.layers * _directions(case), output * _directions(case)
+    cells, width = case.layers * case.directions, output * case.directions
     weights = random_weights(case, rng)
 
     def ordered(sequence):
@@ -263,3 +264,8 @@ def build(case):
         dcells if "cells" in given else None,
     )
     return Call(x, weights, initial, options, upstream)
+
+
+def ones(*shape, dtype=np.float32):
+    """An array of any size that takes no memory."""
+    return np.broadcast_to(np.ones((), dtype), shape)

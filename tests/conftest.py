@@ -9,12 +9,18 @@ from fused_lstm import _cpu
 os.environ.setdefault("KERAS_BACKEND", "jax")
 os.environ["JAX_NUM_CPU_DEVICES"] = "3"  # For shard_map.
 
-DEVICES = [pytest.param(Cpu(isa), id=isa) for isa in _cpu.instruction_sets()]
-DEVICES += gpu_params(TIERS)
+CPUS = [pytest.param(Cpu(isa), id=isa) for isa in _cpu.instruction_sets()]
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=[*CPUS, *gpu_params(TIERS)])
 def device(request):
+    with request.param.selected():
+        yield request.param
+
+
+@pytest.fixture(params=CPUS)
+def cpu(request):
+    """Every instruction set, for what only the CPU back end does."""
     with request.param.selected():
         yield request.param
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
+MIB = 2**20
 _INSIDE = "FUSED_LSTM_TEST_IS_ISOLATED"
 
 

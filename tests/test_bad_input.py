@@ -10,7 +10,7 @@ import re
 
 import numpy as np
 import pytest
-from cases import INFERENCE_OPTIONS, OPTIONS, Case, build, draw
+from cases import ALL_OPTIONS, OPTIONS, Case, build, draw
 from devices import Cpu, Device
 from tester import assert_close, run, seeds
 
@@ -172,7 +172,7 @@ def invoke_lstm(case, module, arguments):
         return [rest.pop(key, None) for key in keys] if rest.keys() & keys else None
 
     x = fl.Tokens(*take("", fl.Tokens._fields)) if case.vocabulary else rest.pop("x")
-    cells = range(case.layers * (1 + case.bidirectional))
+    cells = range(case.layers * case.directions)
     weights = [CellWeights(*take(f"{index}/", CellWeights._fields)) for index in cells]
     if dropout := take("dropout.", fl.Dropout._fields):
         rest["dropout"] = fl.Dropout(*dropout)
@@ -193,8 +193,7 @@ def test_the_lstm():
     for seed in seeds(device, 1500):
         case = draw(device, seed, sometimes=OPTIONS, strided=False)
         if seed % 3 == 0:
-            options = OPTIONS | INFERENCE_OPTIONS
-            case = draw(device, seed, sometimes=options, strided=False, dtype=case.dtype)
+            case = draw(device, seed, sometimes=ALL_OPTIONS, strided=False, dtype=case.dtype)
             case = case.but(pack=case.dtype if seed % 2 else None)
         with device.planned(case.plan):
             refused.append(

@@ -5,11 +5,9 @@ import mmap
 
 import numpy as np
 import pytest
-from cases import INFERENCE_OPTIONS, OPTIONS, draw
+from cases import ALL_OPTIONS, OPTIONS, draw
 from devices import Cpu
 from tester import run_on, seeds
-
-from fused_lstm import _cpu
 
 mprotect = ctypes.CDLL(None).mprotect
 mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -34,16 +32,14 @@ class Fenced(Cpu):
         return fenced
 
 
-@pytest.mark.parametrize("isa", _cpu.instruction_sets())
 @pytest.mark.parametrize(("side", "order"), [("start", "C"), ("end", "C"), ("end", "F")])
-def test_arrays_at_the_edge_of_their_memory(isa, side, order):
-    device = Fenced(isa, side, order)
+def test_arrays_at_the_edge_of_their_memory(cpu, side, order):
+    device = Fenced(cpu.isa, side, order)
     packs = ["bfloat16", "float16", "int8"] + [None] * (0 if device.only_for_packs else 9)
     for seed in seeds(device, 5 * len(packs)):
         pack = packs[seed % len(packs)]
-        options = OPTIONS | INFERENCE_OPTIONS if seed % 2 else OPTIONS
+        options = ALL_OPTIONS if seed % 2 else OPTIONS
         case = draw(device, seed, sometimes=options, strided=False, pack=pack)
         case = case.but(dtype="float32") if pack else case
-        with device.selected():
-            results = run_on(device, case, backward=case.differentiable and seed % 2 == 0)
+        results = run_on(device, case, backward=case.differentiable and seed % 2 == 0)
         assert all(np.isfinite(result).all() for result in results.values()), case

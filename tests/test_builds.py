@@ -81,7 +81,7 @@ def test_older_x86_cpus(cpu, expected, monkeypatch):
 @pytest.mark.parametrize("compiler", ["g++", "clang++"])
 def test_builds_without_a_warning_and_passes(compiler):
     site = build(compiler, f"CMAKE_CXX_COMPILER={compiler}", "CMAKE_COMPILE_WARNING_AS_ERROR=ON")
-    run_tests(*KERNEL_TESTS, "test_concurrency.py", PYTHONPATH=site)
+    run_tests(*KERNEL_TESTS, "test_concurrency.py", "test_memory.py", PYTHONPATH=site)
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
-"""Threads, forks, signals and long lives."""
+"""Threads, the cores that they may use, forks and signals."""
 
-import contextlib
 import functools
 import hashlib
 import multiprocessing
@@ -8,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,7 +15,7 @@ import pytest
 import threadpoolctl
 from cases import OPTIONS, Case, draw
 from devices import Cpu
-from processes import call_in_process, execute, isolated, status
+from processes import call_in_process, execute, isolated
 from tester import assert_same_bits, check, put, run, run_on
 
 import fused_lstm as fl
@@ -26,7 +24,6 @@ from fused_lstm import _cpu
 CPU = Cpu(_cpu.instruction_set())
 # Enough work that the plan takes every thread that it may.
 LARGE = Case(steps=12, batch=16, input=64, hidden=160, layers=2, recurrent=0.25)
-MIB = 2**20
 
 
 def print_digest():
@@ -159,54 +156,6 @@ def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind
     check(CPU, LARGE, backward=True)
 
 
-@contextlib.contextmanager
-def flat_memory_and_threads():
-    memory, threads = status("VmRSS"), status("Threads")
-    yield
-    assert status("VmRSS") <= memory + 4 * MIB
-    # Nobody joins the last teams, so on a busy machine they may not have had their turn to leave.
-    deadline = time.monotonic() + 30
-    while status("Threads") > threads and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert status("Threads") <= threads
-
-
-@isolated()
-def test_a_million_streaming_calls_leave_memory_flat():
-    weights = fl.Weights.random(4, 8, seed=0)
-    packed, state, x = weights.pack(), weights.zero_state(3), np.ones((1, 1, 4), np.float32)
-    tokens = fl.Tokens([[1]], np.ones((2, 4), np.float32), 0.5)
-
-    def stream(rounds):
-        for _ in range(rounds):
-            for _ in range(50):
-                fl.fused_lstm(x, packed)
-            y, backward = fl.fused_lstm_vjp(tokens, weights, state, slots=[1])
-            backward(y)
-            with contextlib.suppress(IndexError):
-                fl.fused_lstm(x, packed, state, slots=[3])
-
-    stream(100)
-    with flat_memory_and_threads():
-        stream(20_000)
-
-
-@isolated(OMP_NUM_THREADS=2, OMP_WAIT_POLICY="passive", MALLOC_ARENA_MAX=2)
-def test_thousands_of_short_lived_threads_leave_memory_and_thread_count_flat():
-    x, weights, *_ = put(CPU, Case(steps=4, batch=4, hidden=64))[0]
-    _cpu.force_plan(threads=2, pack=1)
-
-    def come_and_go(count):
-        for _ in range(count):
-            thread = threading.Thread(target=fl.fused_lstm, args=(x, weights))
-            thread.start()
-            thread.join()
-
-    come_and_go(100)
-    with flat_memory_and_threads():
-        come_and_go(2000)
-
-
 @pytest.mark.parametrize("steps", [1, 100_000])
 def test_the_process_exits_cleanly_while_daemon_threads_are_in_calls(steps):
     script = f"""
@@ -219,4 +168,4 @@ for _ in range(3):
     threading.Thread(target=serve, daemon=True).start()
 time.sleep(0.3)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    execute(sys.executable, "-c", script)

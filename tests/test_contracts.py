@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from cases import OPTIONS, Case, build, draw
-from devices import Cpu
 from processes import execute
 from tester import assert_close, assert_same_bits, named_gradients, put, run, run_on, seeds
 
@@ -104,10 +103,8 @@ def test_the_same_call_gives_the_same_bits(device):
 
 
 @pytest.mark.parametrize("pack", [None, "own", "bfloat16", "int8"])
-@pytest.mark.parametrize("isa", _cpu.instruction_sets())
-def test_forward_gives_the_same_bits_however_its_work_is_split(isa, pack):
+def test_forward_gives_the_same_bits_however_its_work_is_split(cpu, pack):
     """Its plan follows a measured latency, and so may differ from one run to the next."""
-    cpu = Cpu(isa)
     for seed in seeds(cpu, 8):
         case = draw(cpu, seed, sometimes=OPTIONS)
         case = case.but(hidden=cpu.depths[seed % 6], layers=1) if seed % 8 == 0 else case
@@ -117,8 +114,7 @@ def test_forward_gives_the_same_bits_however_its_work_is_split(isa, pack):
             )
         rng, backward = np.random.default_rng(seed), case.differentiable and seed % 3 == 0
         cases = [case.but(plan=(cpu.draw_plan(rng) or {}) | {"pack": seed % 2}) for _ in range(4)]
-        with cpu.selected():
-            first, *others = (run_on(cpu, each, backward) for each in cases)
+        first, *others = (run_on(cpu, each, backward) for each in cases)
         for each, other in zip(cases[1:], others, strict=True):
             for name in (name for name in first if not name.startswith("grads")):
                 np.testing.assert_array_equal(other[name], first[name], f"{name} of {each}")
@@ -152,7 +148,8 @@ def test_a_state_may_be_two_halves_of_one_array(halves):
 
 def test_importing_the_package_imports_no_framework():
     modules = execute(sys.executable, "-c", "import fused_lstm.reference, sys; print(*sys.modules)")
-    assert not {"torch", "jax", "keras", "tensorflow", "onnx", "cupy"} & set(modules.split())
+    frameworks = {"torch", "jax", "flax", "keras", "tensorflow", "onnx", "cupy"}
+    assert not frameworks & set(modules.split())
 
 
 def test_info_names_the_instruction_set_and_a_variable_forces_one():

@@ -2,11 +2,11 @@
 
 import dataclasses
 import re
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from processes import execute
 
 import fused_lstm as fl
 import language_model
@@ -221,10 +221,7 @@ def test_bad_files_are_named_and_left_alone(run, data, tmp_path):
 
 
 def test_the_script_learns_the_python_docs(tmp_path):
-    command = [sys.executable, language_model.__file__, "--epochs", "1"]
-    output = subprocess.run(
-        command, cwd=tmp_path, check=True, capture_output=True, text=True
-    ).stdout
+    output = execute(sys.executable, language_model.__file__, "--epochs", 1, cwd=tmp_path)
     (valid,) = printed("valid", output)
     assert valid < len(corpus.from_python_docs().vocabulary) / 4
     assert re.search(r"step \d+: .* validation", output)

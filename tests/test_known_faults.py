@@ -1,7 +1,7 @@
 """Faults that other LSTM libraries have shipped, each ruled out by name on every back end.
 
-Saturation is in test_accuracy.py, huge tensors in test_limits.py, short-lived threads in
-test_concurrency.py, and the faults that concern one framework are with its adapter.
+Saturation is in test_extremes.py, huge tensors in test_limits.py, short-lived threads in
+test_memory.py, and the faults that concern one framework are with its adapter.
 """
 
 import numpy as np

@@ -1,21 +1,15 @@
-"""Sizes at and past the stated limits, and how memory grows."""
+"""Sizes at and past the stated limits."""
 
 import resource
 
 import numpy as np
 import pytest
-from processes import call_in_process, isolated, status
+from cases import ones
+from processes import MIB, isolated, status
 from tester import assert_close
 
 import fused_lstm as fl
 from fused_lstm import _cpu
-
-MIB = 2**20
-
-
-def ones(*shape, dtype=np.float32):
-    """An array of any size that takes no memory."""
-    return np.broadcast_to(np.ones((), dtype), shape)
 
 
 @pytest.mark.parametrize("function", [fl.fused_lstm, fl.fused_lstm_vjp])
@@ -59,57 +53,6 @@ def test_past_a_cap_on_memory_calls_fail_and_the_process_lives_on():
             request()
         assert not state.c.any()
     np.testing.assert_array_equal(fl.fused_lstm(small, weights), expected)
-
-
-def print_peak_growth(steps, batch, train=False, tokens=False):
-    """Of the resident memory during one call, in a process that has run a smaller one."""
-    weights = fl.Weights.random(4, 16, 2, seed=0)
-
-    def call(steps, batch):
-        x = fl.Tokens(ones(steps, batch, dtype=np.int32), ones(2, 4)) if tokens else None
-        x = x or ones(steps, batch, 4)
-        if not train:
-            return fl.fused_lstm(x, weights, lengths=np.full(batch, steps), output="last")
-        y, backward = fl.fused_lstm_vjp(x, weights)
-        return backward(y)
-
-    call(10, 2)
-    before = status("VmHWM")
-    call(steps, batch)
-    print(status("VmHWM") - before)
-
-
-def peak_growth(**arguments):
-    return int(call_in_process(print_peak_growth, arguments))
-
-
-@pytest.mark.parametrize("tokens", [False, True])
-def test_the_last_output_takes_no_more_memory_at_a_million_steps_than_at_a_thousand(tokens):
-    """The margin is an allocator's noise: one byte per step and row would be twice as much."""
-    short, long = (peak_growth(steps=n, batch=2, tokens=tokens) for n in (1000, 10**6))
-    assert long <= short + MIB
-
-
-def test_training_memory_grows_in_proportion():
-    base = peak_growth(steps=500, batch=20, train=True)
-    assert peak_growth(steps=5000, batch=20, train=True) <= 11 * base
-    assert peak_growth(steps=500, batch=200, train=True) <= 11 * base
-
-
-@isolated()
-def test_freed_results_wait_for_reuse_until_they_are_released():
-    weights = fl.Weights.random(1, 64, seed=0)
-    kept = fl.fused_lstm(ones(100, 64, 1), weights)
-    expected, before = kept.copy(), status("VmRSS")
-    for steps in [*range(100, 1001, 100), *range(1000, 0, -100)]:
-        fl.fused_lstm(-ones(steps, 64, 1), weights)
-    largest = 10 * kept.nbytes
-    assert status("VmHWM") <= before + largest + 6 * MIB
-
-    fl.fused_lstm(ones(1000, 64, 1), weights)
-    fl.release_memory()
-    assert status("VmRSS") <= before + 6 * MIB
-    np.testing.assert_array_equal(kept, expected)
 
 
 def test_offsets_past_2_to_the_31(tmp_path):

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from cases import INFERENCE_OPTIONS, OPTIONS, Case, build, draw
-from devices import EPSILON, Cpu
+from cases import ALL_OPTIONS, INFERENCE_OPTIONS, Case, build, draw
+from devices import EPSILON
 from tester import assert_close, check, put, run, run_on, seeds
 
 import fused_lstm as fl
@@ -20,7 +20,7 @@ def pack(request, device):
 
 def test_combinations_of_options(device, pack):
     for seed in seeds(device, 40):
-        case = draw(device, seed, sometimes=OPTIONS | INFERENCE_OPTIONS, dtype="float32", pack=pack)
+        case = draw(device, seed, sometimes=ALL_OPTIONS, dtype="float32", pack=pack)
         check(device, case, tolerance=4 * SPACING[pack])
 
 
@@ -87,11 +87,9 @@ def test_a_pack_takes_its_share_of_the_bytes(pack, share):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_weights_pack_to_the_same_bits_as_their_widened_copy(device, dtype):
-    if not isinstance(device, Cpu):
-        pytest.skip("a GPU keeps 16-bit weights as they are")
-    for seed in seeds(device, 12):
-        case = draw(device, seed, sometimes=INFERENCE_OPTIONS, dtype="float32")
+def test_16_bit_weights_pack_to_the_same_bits_as_their_widened_copy(cpu, dtype):
+    for seed in seeds(cpu, 12):
+        case = draw(cpu, seed, sometimes=INFERENCE_OPTIONS, dtype="float32")
         call = build(case)
         narrow = call.weights.to(dtype=dtype)
         if seed % 3 == 0:

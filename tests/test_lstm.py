@@ -3,10 +3,8 @@
 import itertools
 
 import pytest
-from cases import INFERENCE_OPTIONS, OPTIONS, draw
+from cases import ALL_OPTIONS, INFERENCE_OPTIONS, OPTIONS, draw
 from tester import check, seeds
-
-ALL_OPTIONS = OPTIONS | INFERENCE_OPTIONS
 
 
 @pytest.fixture(params=["plain", "packed", "backward"])

@@ -56,7 +56,6 @@ def test_gradients_match_finite_differences(module, seed):
         assert slope == pytest.approx(np.sum(gradient * direction), rel=1e-6, abs=1e-7), case
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("lengths", [None, [2, 5, 1, 4]])
 @pytest.mark.parametrize(
     "case",

@@ -9,8 +9,6 @@ from torch_support import assert_same, floats, loss_of, on_each_device, randn, t
 
 import fused_lstm.torch as flt
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
-
 
 def as_function(module, call, *shapes):
     """`call(module, *tensors)` as a function of the tensors and the parameters, and a point."""

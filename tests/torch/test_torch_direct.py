@@ -27,6 +27,8 @@ def test_every_write_raises_a_version_counter(stock):
     writes = [
         (lambda: fl.fused_lstm(x, weights, state, out=out, cells=cells), (*state, out, cells)),
         (lambda: fl.fused_lstm(x.numpy(), weights, state), state),
+        (lambda: fl.fused_lstm(x.numpy(), weights, (state.h.numpy(), state.c)), (state.c,)),
+        (lambda: fl.fused_lstm(x.numpy(), weights, out=out), (out,)),
         (lambda: fl.fused_lstm_vjp(x, weights, final_state=state, out=out), (*state, out)),
         (lambda: fl.embedding_dropout(**embedding, out=out), (out,)),
         (lambda: fl.embedding_dropout_vjp(**embedding, out=out), (out,)),
@@ -35,7 +37,7 @@ def test_every_write_raises_a_version_counter(stock):
     for write, tensors in writes:
         before = [tensor._version for tensor in tensors]
         write()
-        assert all(t._version > version for t, version in zip(tensors, before, strict=True))
+        assert all(t._version == version + 1 for t, version in zip(tensors, before, strict=True))
 
 
 def test_a_history_is_never_lost_silently(stock):
@@ -56,11 +58,3 @@ def test_a_history_is_never_lost_silently(stock):
         for call in calls:
             call()
     assert_same(fl.fused_lstm_vjp(x, learned)[0], stock(x)[0])
-
-
-def test_a_tensor_written_beside_numpy_inputs_counts_as_edited():
-    weights, x = fl.Weights.random(3, 4), torch.ones(2, 1, 3).numpy()
-    out, c = torch.empty(2, 1, 4), torch.zeros(1, 1, 4)
-    fl.fused_lstm(x, weights, out=out)
-    fl.fused_lstm(x, weights, (weights.zero_state(1).h, c))
-    assert out._version == c._version == 1

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 import torch
-from cases import INFERENCE_OPTIONS, OPTIONS, build, draw
+from cases import ALL_OPTIONS, OPTIONS, build, draw
 from devices import Device
 from tester import assert_close, run
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,8 +14,6 @@ from torch_support import assert_same, loss_of, on_each_device, randn, twins, wi
 import fused_lstm as fl
 import fused_lstm.torch as flt
 from fused_lstm import reference
-
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
 class Listening(TorchDispatchMode):
@@ -110,7 +108,7 @@ def test_options_and_gradients_match_the_reference(place, path):
 @pytest.mark.parametrize("path", ["eager", "operator"])
 def test_inference_options_match_the_reference(place, path):
     for seed in range(100, 170):
-        case = random_case(seed, [*OPTIONS, *INFERENCE_OPTIONS])
+        case = random_case(seed, ALL_OPTIONS)
         with PATHS[path]():
             check(case, through_module(case, place, False), backward=False)
 
@@ -134,17 +132,6 @@ def test_a_carried_state_gives_truncated_backpropagation(place):
             for total, m, own in ((losses, fused, True), (expected, stock, False))
         ]
         assert_same(*found)
-
-
-@on_each_device
-def test_16_bit_modules_carry_a_float32_cell_state(place):
-    stock, fused = twins("LSTM", 3, 4, dtype=torch.bfloat16, device=place)
-    x, state = torch.randn(20, 2, 3, device=place).bfloat16(), fused.zero_state(2)
-    with torch.no_grad():
-        for frame in x.split(1):
-            fused(frame, state, inplace=True)
-    assert [part.dtype for part in state] == [torch.bfloat16, torch.float32]
-    assert_same(state, stock.double()(x.double())[1], rtol=0, atol=0.01, check_dtype=False)
 
 
 @pytest.mark.parametrize("inplace", [False, True])

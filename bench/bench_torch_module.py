@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -109,7 +110,10 @@ class _Classifier(nn.Module):
 
 
 def bench_whole_step(compare: Compare, shape: Shape) -> None:
-    """An encoder, the LSTM, a normalised head, cross-entropy, clipping and SGD."""
+    """An encoder, the LSTM, a normalised head, cross-entropy, clipping and SGD.
+
+    The thread count also governs those other operations, so here both sides get their best one.
+    """
     x = torch.randn(shape.steps, shape.batch, 32)
     labels = torch.randint(64, (shape.steps * shape.batch,))
 
@@ -124,7 +128,9 @@ def bench_whole_step(compare: Compare, shape: Shape) -> None:
 
         return step
 
-    compare(WHOLE_STEP, shape.name, *_contenders(_Classifier(shape), work, True, shape.steps <= 4))
+    subject, stock = _contenders(_Classifier(shape), work, True, shape.steps <= 4)
+    alone = replace(subject, setting="threads=1", threads=1)
+    compare(WHOLE_STEP, shape.name, subject, [alone, *stock])
 
 
 @pytest.mark.shapes(keep=lambda shape: shape.trained and shape.batch > 1 and shape.flops < 5e9)

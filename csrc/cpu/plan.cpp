@@ -18,10 +18,9 @@ constexpr double kLeastWorthThreads = 4000;  // Cycles.
 constexpr double kTypicalMeeting = 600;
 
 // Reading weights in place costs a little for every token, less the longer their rows are.
-// Backward's packing transposes nothing, and costs little unless the weights outgrow L2.
+// Backward's packing transposes nothing, so it repays sooner.
 bool repays_packing(const Lstm& call, const Job& job) {
-  if (job.pass == Pass::kBackward)
-    return call.steps * call.batch > 8 || call.weights.sizes.hidden < 384;
+  if (job.pass == Pass::kBackward) return call.steps * call.batch > 8;
   return call.steps * call.batch >= std::clamp<int64_t>(call.weights.sizes.hidden / 8, 12, 64);
 }
 

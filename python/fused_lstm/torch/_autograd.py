@@ -10,6 +10,9 @@ from fused_lstm._options import Tokens
 from fused_lstm.torch import _kernels, _unfused
 from fused_lstm.torch._call import WEIGHTS, C, Call, H, Inputs, Pair, Results, X
 
+STEP = Call(precision="matmul", output="none")
+"""What `LSTMCell` asks for."""
+
 
 def kernel_suffices(upstream: Sequence[Tensor | None]) -> bool:
     """Not for a gradient that is differentiated again, nor for a batch of them under vmap."""
@@ -69,6 +72,12 @@ def _gradients(
     )
 
 
+def save(ctx: Any, call: Call, tokens: Tokens | None, tape: Tensor, inputs: Inputs) -> None:
+    ctx.call, ctx.tokens = call, tokens
+    ctx.save_for_backward(tape, *inputs)
+    ctx.set_materialize_grads(False)
+
+
 class FusedLstm(torch.autograd.Function):
     """Takes the `Inputs`, with the table in place of any tokens, and returns the `Results`."""
 
@@ -81,9 +90,7 @@ class FusedLstm(torch.autograd.Function):
         given = _with_tokens(tokens, inputs)
         tape = _kernels.empty_tape(call, given)
         y, h, c, cells = _kernels.forward(call, given, tape, final)
-        ctx.call, ctx.tokens = call, tokens
-        ctx.save_for_backward(tape, *saved)
-        ctx.set_materialize_grads(False)
+        save(ctx, call, tokens, tape, saved)
         return (y, None, None, cells) if inplace else (y, h, c, cells)
 
     @staticmethod
@@ -112,7 +119,8 @@ def one_step(inputs: Inputs) -> Inputs:
 def step(call: Call, inputs: Inputs, record: bool) -> tuple[Tensor, Tensor, Any]:
     """`_kernels.forward` for x, h and c without their first axis. The results are not views."""
     x, weight_hh = inputs[X], inputs[WEIGHTS + 1]
-    h = x.new_empty(x.shape[0], weight_hh.shape[1])
+    batch, _ = x.shape
+    h = x.new_empty(batch, weight_hh.shape[1])
     c = torch.empty_like(h)
     sequence = one_step(inputs)
     tape = _kernels.empty_tape(call, sequence) if record else None
@@ -126,9 +134,7 @@ class FusedLstmCell(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *inputs: Any) -> Any:
         h, c, tape = step(call, inputs, True)
-        ctx.call = call
-        ctx.save_for_backward(tape, *inputs)
-        ctx.set_materialize_grads(False)
+        save(ctx, call, None, tape, inputs)
         return h, c
 
     @staticmethod

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from fused_lstm.torch import _arguments, _autograd, _dispatch, _recording, _shortcut
 from fused_lstm.torch._arguments import CellExtras, check_supported, check_tensor, checked_state
-from fused_lstm.torch._call import C, Call, H, Inputs, Pair
+from fused_lstm.torch._call import C, H, Inputs, Pair
 
 _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", None, None)
-_STEP = Call(precision="matmul", output="none")
 _EXTRAS = tuple(CellExtras.__annotations__)
 
 
@@ -34,7 +33,7 @@ class LSTMCell(nn.LSTMCell):
         steps and layers. `precision` overrides PyTorch's switch for matrix products.
         """
         weights = _arguments.weights_of(self, _WEIGHT_NAMES)
-        if _shortcut.applies(input, extras):
+        if _shortcut.applies(input, hx, extras):
             results = _shortcut.cell(input, hx, weights, bool(extras))
             if results is not None:
                 return results
@@ -65,8 +64,8 @@ class LSTMCell(nn.LSTMCell):
         if extras or not (as_given and _dispatch.is_eager(input)):
             return self._as_sequence(inputs, hx, extras)
         if _dispatch.needs_gradient(inputs):
-            return _autograd.FusedLstmCell.apply(_STEP, *inputs)  # type: ignore[no-untyped-call]
-        return _autograd.step(_STEP, inputs, False)[:2]
+            return _autograd.FusedLstmCell.apply(_autograd.STEP, *inputs)  # type: ignore[no-untyped-call]
+        return _autograd.step(_autograd.STEP, inputs, False)[:2]
 
     def _as_sequence(self, inputs: Inputs, hx: Any, extras: Any) -> Any:
         _arguments.check_names(self, extras, _EXTRAS)
@@ -77,7 +76,7 @@ class LSTMCell(nn.LSTMCell):
         if inplace:
             _arguments.check_carried(inputs[H], inputs[C])
         call, inputs = _arguments.with_extras(
-            _STEP, _autograd.one_step(inputs), self.training, 0.0, output="none", **extras
+            _autograd.STEP, _autograd.one_step(inputs), self.training, 0.0, output="none", **extras
         )
         _, h, c, _ = _dispatch.lstm(call, inputs, inplace, promotes=True)
         return hx if inplace else (h.squeeze(0), c.squeeze(0))

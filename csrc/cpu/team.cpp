@@ -95,18 +95,48 @@ void run_alone(Team& team, void (*program)(void*, Worker&), void* context) {
     pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 #endif
 
+#ifdef __linux__
+int current_core() { return sched_getcpu(); }
+
+// Moves this thread if it is on `core`. Where it may run stays as it was.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (current_core() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_core() { return 0; }
+void leave_core(int) {}
+#endif
+
+// Linux often wakes a thread on its waker's core, even beside an idle one. There each of the two
+// would spin in OpenMP's barrier through the other's time slice, which costs milliseconds. So the
+// caller yields wherever such a thread may be waiting, and the thread moves as soon as it runs.
 void run_shared(Team& team, Arena& arena, void (*program)(void*, Worker&), void* context) {
+  constexpr int64_t kLikelyAwakeNs = 50'000;
+  thread_local int64_t last_end = 0;
   const auto fresh = [](int64_t) { return Progress{}; };
   team.crews = arena.make<Progress>(team.shape.crews, fresh);
   team.slices = arena.make<Progress>(team.shape.size(), fresh);
   const int64_t start = now_ns();
+  const int callers_core = current_core();
+  alignas(kOwnLines) std::atomic<int> arrived = 1;
   double ns_if_alone = 0;
 #pragma omp parallel num_threads(team.shape.size())
   {
-    const int thread = omp_get_thread_num();
+    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    if (thread > 0) {
+      leave_core(callers_core);
+      ++arrived;
+    } else if (start - last_end > kLikelyAwakeNs) {
+      sched_yield();
+    }
     const int64_t begin = thread == 0 ? now_ns() : 0;
     const FlushDenormals flush;
-    Worker worker(team, thread, omp_get_num_threads() == 1);
+    Worker worker(team, thread, threads == 1);
     program(context, worker);
     if (thread == 0) {
       const auto own = static_cast<double>(worker.own_work + 1);
@@ -114,9 +144,11 @@ void run_shared(Team& team, Arena& arena, void (*program)(void*, Worker&), void*
           (own + static_cast<double>(worker.others_work)) / (own * team.shape.size());
       ns_if_alone =
           static_cast<double>(now_ns() - begin - worker.stalled_ns) / std::min(share, 1.0);
+      while (worker.others_work > 0 && arrived < threads) sched_yield();
     }
   }
-  ledger.record_shared(now_ns() - start, static_cast<int64_t>(ns_if_alone));
+  last_end = now_ns();
+  ledger.record_shared(last_end - start, static_cast<int64_t>(ns_if_alone));
 }
 #else
 void run_shared(Team& team, Arena&, void (*program)(void*, Worker&), void* context) {

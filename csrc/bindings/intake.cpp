@@ -43,7 +43,7 @@ std::optional<DType> dtype_of(const py::dtype& dtype) {
     case 'b':
       return DType::kBool;
     default:
-      if (py::str(dtype).cast<std::string>() == "bfloat16") return DType::kBFloat16;
+      if (py::str(py::handle(dtype)).cast<std::string>() == "bfloat16") return DType::kBFloat16;
       return std::nullopt;
   }
 }

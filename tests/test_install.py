@@ -14,6 +14,7 @@ from test_docs import snippets
 
 from fused_lstm import _cpu
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 WITHOUT_NVCC = {"CMAKE_ARGS": "-DCMAKE_CUDA_COMPILER=/no/such/nvcc"}
 
 
@@ -25,14 +26,30 @@ def test_the_stub_lists_what_the_native_module_exports():
     assert set(declared) == {name for name in vars(_cpu) if not name.startswith("_")}
 
 
-def install_and_run(requirement, directory, **environment):
-    """Runs the README's first snippet in a new environment, and returns `info().cuda` there."""
-    clean = {"cwd": directory, "PYTHONPATH": None}
-    execute(sys.executable, "-m", "venv", "venv", **clean)
-    python = directory / "venv/bin/python"
-    execute(python, "-m", "pip", "install", "--no-cache-dir", requirement, **clean, **environment)
-    execute(python, "-c", next(snippets(ROOT / "README.md")), **clean)
-    return execute(python, "-c", "import fused_lstm as fl; print(fl.info().cuda)", **clean).strip()
+class Environment:
+    """A new virtual environment, whose commands run outside the checkout."""
+
+    def __init__(self, directory):
+        self.directory = directory
+        execute(sys.executable, "-m", "venv", directory / "venv")
+
+    def run(self, program, *arguments, **variables):
+        program = self.directory / "venv/bin" / program
+        return execute(program, *arguments, cwd=self.directory, PYTHONPATH=None, **variables)
+
+    def install(self, *arguments, **variables):
+        self.run("pip", "install", "--no-cache-dir", *arguments, **variables)
+
+    def assert_works(self, cuda):
+        """Runs the README's first snippet."""
+        self.run("python", "-c", next(snippets(ROOT / "README.md")))
+        build = self.run("python", "-c", "import fused_lstm; print(fused_lstm.info().cuda)")
+        assert (build.strip() != "None") == cuda
+
+
+@pytest.fixture
+def venv(tmp_path):
+    return Environment(tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -44,26 +61,39 @@ def sdist(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_from_an_sdist_without_nvcc(sdist, tmp_path):
-    assert install_and_run(sdist, tmp_path, **WITHOUT_NVCC) == "None"
+def test_from_a_git_url_without_nvcc(venv):
+    venv.install(f"git+{ROOT.as_uri()}", **WITHOUT_NVCC)
+    venv.assert_works(cuda=False)
 
 
 @pytest.mark.slow
-def test_from_a_git_url_without_nvcc(tmp_path):
-    assert install_and_run(f"git+{ROOT.as_uri()}", tmp_path, **WITHOUT_NVCC) == "None"
+def test_from_an_sdist_without_nvcc_on_the_oldest_dependencies(venv, sdist):
+    required = PROJECT["build-system"]["requires"]
+    if sys.version_info < (3, 13):  # Later ones have no wheel of the oldest NumPy.
+        required = required + PROJECT["project"]["dependencies"]
+    venv.install(*(requirement.replace(">=", "==") for requirement in required))
+    venv.install("--no-build-isolation", sdist, **WITHOUT_NVCC)
+    venv.assert_works(cuda=False)
 
 
 @pytest.mark.slow
-def test_from_a_wheel_repaired_as_cibuildwheel_would(sdist, tmp_path):
+def test_from_a_wheel_repaired_and_tested_as_cibuildwheel_would(venv, sdist, tmp_path):
     """With CUDA if nvcc is here. A renamed copy of libgomp would not share PyTorch's threads."""
+
+    def command(template, **places):
+        return [word.format(**places) for word in shlex.split(template)]
+
     execute(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    settings, repaired = PROJECT["tool"]["cibuildwheel"], tmp_path / "repaired"
     repair = settings["linux"]["repair-wheel-command"]
-    places = {"wheel": next(tmp_path.glob("*.whl")), "dest_dir": tmp_path / "repaired"}
-    execute(*(word.format(**places) for word in shlex.split(repair)))
-    wheel = next(places["dest_dir"].glob("*manylinux*.whl"))
+    execute(*command(repair, wheel=next(tmp_path.glob("*.whl")), dest_dir=repaired))
+    wheel = next(repaired.glob("*manylinux*.whl"))
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert {"fused_lstm/py.typed", "fused_lstm/_cpu.pyi"} <= set(names)
     assert [name for name in names if ".libs" in name] == []
-    assert (install_and_run(wheel, tmp_path) != "None") == bool(shutil.which("nvcc"))
+
+    venv.install(wheel)
+    venv.assert_works(cuda=bool(shutil.which("nvcc")))
+    venv.install(*settings["test-requires"])
+    venv.run(*command(settings["test-command"], project=ROOT))

@@ -64,8 +64,7 @@ def compare(benchmark: BenchmarkFixture, report: Report, pytestconfig: pytest.Co
 
 @pytest.fixture(scope="session")
 def text(pytestconfig: pytest.Config) -> corpus.Corpus:
-    directory = pytestconfig.option.data
-    return corpus.from_directory(directory) if directory else corpus.from_python_docs()
+    return corpus.load(pytestconfig.option.data)
 
 
 def pytest_terminal_summary(

@@ -69,7 +69,7 @@ def run(options: argparse.Namespace) -> None:
     overrides = ("epochs", "word_dropout", "variational_dropout")
     given = {name: value for name in overrides if (value := getattr(options, name)) is not None}
     recipe = dataclasses.replace(RECIPES[options.config], **given)
-    text = corpus.from_directory(options.data) if options.data else corpus.from_python_docs()
+    text = corpus.load(options.data)
     info = fl.info()
     print(f"{len(text.train):,} training words, {len(text.vocabulary):,} types")
     print(f"fused-lstm {info.version}: {info.isa} kernels, threads: {info.threads}")
@@ -140,7 +140,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         help="the format of the LSTM's weights in evaluation and sampling",
     )
     add("--sample", type=count, default=80, metavar="N", help="words to generate at the end")
-    add("--seed", type=count, default=0)
+    add("--seed", type=count, default=0, metavar="N", help="of the weights, masks and sample")
     try:
         run(parser.parse_args(arguments))
     except (OSError, ValueError, FloatingPointError) as error:

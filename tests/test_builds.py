@@ -33,6 +33,9 @@ def assert_targets_keep_to_themselves(tree):
 
 def build(name, *options):
     """Builds the CPU module, and returns a directory from which the package can be imported."""
+    # An editable install comes before PYTHONPATH, and would be tested in place of this build.
+    finders = [type(finder).__module__ for finder in sys.meta_path]
+    assert not any("fused_lstm" in module for module in finders), "use .ci/slow for these tests"
     tree, site = CHECKS / name / "cmake", CHECKS / name / "site"
     pybind11 = execute(sys.executable, "-m", "pybind11", "--cmakedir").strip()
     defaults = [f"Python_EXECUTABLE={sys.executable}", "CMAKE_BUILD_TYPE=Release"]

@@ -83,6 +83,7 @@ def packed(problem: Problem, format: str = "float32") -> Contender:
 
 
 def torch_module(weights: fl.Weights, dtype: torch.dtype = torch.float32) -> torch.nn.LSTM:
+    """An `nn.LSTM` with a copy of the weights, and zeros for any bias that they lack."""
     module = torch.nn.LSTM(
         weights.input_size,
         weights.hidden_size,

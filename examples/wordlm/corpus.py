@@ -30,6 +30,11 @@ class Batch(NamedTuple):
     targets: Ids
 
 
+def load(directory: Path | None) -> Corpus:
+    """The text in `directory`, or else Python's documentation."""
+    return from_directory(directory) if directory else from_python_docs()
+
+
 def from_directory(directory: Path) -> Corpus:
     """Reads three UTF-8 files, named as in `train.txt` or `ptb.train.txt`."""
     return _encode(*(_read(_find(directory, split)) for split in ("train", "valid", "test")))

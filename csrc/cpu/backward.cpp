@@ -118,7 +118,7 @@ class BackwardPass {
   }
 
   CrewBuffers<T> crew_buffers() {
-    const int64_t columns = Packer(kernels_).gate_columns(sizes_.hidden),
+    const int64_t columns = Packer(kernels_).gate_pitch(sizes_.hidden),
                   tokens = plan_.chunk_tokens();
     return {take_matrix(tokens, columns), call_.tokens ? take_matrix(tokens, columns) : Matrix<T>{},
             call_.static_features() ? take_matrix(plan_.block_rows, columns) : Matrix<T>{},

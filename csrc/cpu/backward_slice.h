@@ -60,8 +60,8 @@ class alignas(kOwnLines) BackwardSlice {
         units_(own(sizes_.hidden)),
         outputs_(own(sizes_.output())),
         statics_(own(call.static_features())),
-        depth_(packer_.gate_columns(sizes_.hidden)),
-        columns_{packer_.gate_columns(units_.begin), packer_.gate_columns(units_.end)},
+        depth_(kGates * sizes_.hidden),
+        columns_{kGates * units_.begin, kGates * units_.end},
         chunk_(arena, call, plan),
         lists_(arena, std::max({plan.chunk_tokens(), kernels.panel(), sizes_.projection})),
         cell_rows_(arena.take<CellGradientRow<T>>(plan.block_rows)) {
@@ -77,13 +77,13 @@ class alignas(kOwnLines) BackwardSlice {
     dc_ = matrix(rows, units_.size());
     fresh_ = matrix(rows, std::max(units_.size(), outputs_.size()));
     if (slices_ > 1) dz_step_ = matrix(rows, depth_ + kMaxLanes);
-    if (!plan.pack) dz_by_gate_ = matrix(tokens, kGates * sizes_.hidden);
+    if (!plan.pack) dz_by_gate_ = matrix(tokens, depth_);
     if (call.dropout.zoneout) dc_kept_ = matrix(rows, units_.size());
     if (sizes_.projection) unprojected_ = matrix(tokens, units_.size());
     spare_ = arena.take<T>(std::max({sizes_.hidden, sizes_.output(), call.static_features()}));
     bias_ = arena.take<T>(2, columns_.size());
     w_hh_ = panels(depth_, outputs_.size());
-    w_ih_ = panels(depth_, ceil_div(ceil_div(features, kernels.lanes), slices_) * kernels.lanes);
+    w_ih_ = panels(depth_, largest_share(features, slices_, kernels.lanes));
     w_static_ = panels(depth_, statics_.size());
     w_hr_ = panels(sizes_.projection, units_.size());
     dz_panel_ = panels(tokens, kernels.panel());
@@ -309,13 +309,11 @@ class alignas(kOwnLines) BackwardSlice {
 
   // Weights in place need the rows of dz, in lists_.a, rearranged into their own order.
   void multiply_dz(const Operand<T>& weights, Product<T> product) {
-    if (weights.rows.data) {
+    if (weights.rows.data)
       for (int64_t r = 0; r < product.rows; ++r) {
         const T* dz = std::exchange(lists_.a[r], dz_by_gate_[r]);
         to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden});
       }
-      product.depth = kGates * sizes_.hidden;
-    }
     weights.multiply(kernels_, product);
   }
 

@@ -53,15 +53,27 @@ int64_t CostModel::wavefront_steps(const Plan& plan) const {
   return std::llround(std::sqrt(steps_ * diagonal() / fill));
 }
 
+// Of the largest slice, which is the last unless another has more whole vectors.
+int64_t CostModel::units(const Plan& plan) const {
+  const int slices = plan.unit_slices;
+  if (slices == 1) return sizes_.hidden;
+  const Range last = share(sizes_.hidden, slices - 1, slices, job_.lanes);
+  return std::max(last.size(), round_up(ceil_div(last.begin, slices - 1), job_.lanes));
+}
+
+double CostModel::vectors(const Plan& plan) const {
+  return real(ceil_div(kGates * units(plan), job_.lanes));
+}
+
 double CostModel::bytes_per_k(const Plan& plan) const {
-  return real(ceil_div(panels_, plan.unit_slices) * kPanelVectors * job_.lanes * job_.weight_bytes);
+  return vectors(plan) * real(job_.lanes * job_.weight_bytes);
 }
 
 // For one slice of one cell.
 double CostModel::cell_cycles(const Plan& plan) const {
   const double rows = real(ceil_div(batch_, plan.batch_slices));
-  const double panels = real(ceil_div(panels_, plan.unit_slices));
-  const double per_k = rows * panels * kPanelVectors * kMultiplyAdd / job_.group;
+  const double panels = real(ceil_div(units(plan), job_.lanes));
+  const double per_k = rows * vectors(plan) * kMultiplyAdd / job_.group;
   const double lines_per_k = bytes_per_k(plan) / kCacheLine;
   const double crowding = std::max(1.0, plan.team().size() / kCoresToSaturate);
   const auto line_from = [crowding](double bytes) {

@@ -24,6 +24,8 @@ class CostModel {
   int64_t panels() const { return panels_; }
 
  private:
+  int64_t units(const Plan& plan) const;
+  double vectors(const Plan& plan) const;
   double bytes_per_k(const Plan& plan) const;
   double cell_cycles(const Plan& plan) const;
   double diagonal() const;

@@ -40,13 +40,14 @@ class alignas(kOwnLines) ForwardSlice {
                      ? share(sizes_.projection, slice, plan.unit_slices, kernels.panel())
                      : units_),
         columns_(Packer(kernels).gate_columns(units_.size())),
+        pitch_(Packer(kernels).gate_pitch(units_.size())),
         chunk_(arena, call, plan),
         lists_(arena, plan.chunk_tokens()),
         cell_rows_(arena.take<CellRow<T>>(plan.block_rows)),
-        projected_(arena.take<T>(plan.chunk_tokens(), columns_)),
-        z_(arena.take<T>(plan.block_rows, columns_)),
+        projected_(arena.take<T>(plan.chunk_tokens(), pitch_)),
+        z_(arena.take<T>(plan.block_rows, pitch_)),
         spare_pitch_(padded(std::max({sizes_.hidden, sizes_.output(), call.static_features()}))) {
-    if (call.static_features() > 0) static_ = arena.take<T>(plan.block_rows, columns_);
+    if (call.static_features() > 0) static_ = arena.take<T>(plan.block_rows, pitch_);
     if (static_ || shares_cell_ || call.dropout.recurrent || call.dropout.zoneout)
       spare_ = arena.take<T>(plan.block_rows, spare_pitch_);
     if (packed) {
@@ -61,7 +62,7 @@ class alignas(kOwnLines) ForwardSlice {
     for (const CellWeights& w : call.weights.cells)
       most = std::max(
           most, room(w.w_ih, columns_) + room(w.w_hh, columns_) + room(w.w_hr, outputs_.size()));
-    weights_ = arena.take<T>(most + 2 * columns_);
+    weights_ = arena.take<T>(most + 2 * pitch_);
   }
 
   // `c` starts at this slice's first unit.
@@ -76,7 +77,7 @@ class alignas(kOwnLines) ForwardSlice {
     for (int64_t r = 0; r < rows.size(); ++r) {
       lists_.a[r] = cell.static_row(rows.begin + r, spare(r));
       lists_.init[r] = operands_.bias;
-      lists_.c[r] = static_ + r * columns_;
+      lists_.c[r] = static_ + r * pitch_;
     }
     operands_.input.multiply(kernels_, {rows.size(), columns_, cell.static_features, lists_.a,
                                         lists_.init, lists_.c, 1, cell.features, false, scratch_});
@@ -87,7 +88,7 @@ class alignas(kOwnLines) ForwardSlice {
     chunk_.gather(kernels_, cell, positions, rows_);
     for (int64_t source = 0; source < chunk_.source_count(); ++source) {
       lists_.init[source] = base(cell, chunk_[chunk_.first_token(source)].row);
-      lists_.c[source] = projected_ + source * columns_;
+      lists_.c[source] = projected_ + source * pitch_;
     }
     operands_.input.multiply(
         kernels_, {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
@@ -101,9 +102,9 @@ class alignas(kOwnLines) ForwardSlice {
     const Dropout& dropout = call_.dropout;
     for (int64_t r = 0; r < tokens.size(); ++r) {
       const auto [_, row, source] = chunk_[tokens.begin + r];
-      T* z = lists_.c[r] = z_ + r * columns_;
+      T* z = lists_.c[r] = z_ + r * pitch_;
       lists_.init[r] =
-          source == Chunk<T>::kNoSource ? base(cell, row) : projected_ + source * columns_;
+          source == Chunk<T>::kNoSource ? base(cell, row) : projected_ + source * pitch_;
       if (adds_base_late(cell) && source != Chunk<T>::kNoSource) {
         kernels_.add(z, 1, lists_.init[r], base(cell, row), columns_);
         lists_.init[r] = z;
@@ -160,7 +161,7 @@ class alignas(kOwnLines) ForwardSlice {
 
   CellOperands<T> from_arrays(const CellWeights& w) const {
     const Packer packer(kernels_);
-    T* next = weights_ + 2 * columns_;
+    T* next = weights_ + 2 * pitch_;
     const auto operand = [&](const View& array, Range rows, bool gates) -> Operand<T> {
       if (!array) return {};
       if (in_place(array))
@@ -171,7 +172,7 @@ class alignas(kOwnLines) ForwardSlice {
     };
     return {operand(w.w_ih, units_, true), operand(w.w_hh, units_, true),
             operand(w.w_hr, outputs_, false), packer.bias(weights_, w, units_),
-            packer.peepholes(weights_ + columns_, w.peepholes, units_)};
+            packer.peepholes(weights_ + pitch_, w.peepholes, units_)};
   }
 
   // What the cell is about to write beyond the cache, if that is all this slice's own.
@@ -183,7 +184,7 @@ class alignas(kOwnLines) ForwardSlice {
 
   // The part of a row's pre-activations that is the same at every step.
   const T* base(const ForwardCell<T>& cell, int64_t row) const {
-    return cell.static_features ? static_ + (row - rows_.begin) * columns_ : operands_.bias;
+    return cell.static_features ? static_ + (row - rows_.begin) * pitch_ : operands_.bias;
   }
   static bool adds_base_late(const ForwardCell<T>& cell) {
     return cell.static_features && cell.shares_words();
@@ -234,8 +235,8 @@ class alignas(kOwnLines) ForwardSlice {
   const Sizes& sizes_;
   const Packed* packed_;
   bool pack_, shares_cell_;
-  Range units_, outputs_;  // Of c and of h.
-  int64_t columns_;        // Of the gates.
+  Range units_, outputs_;    // Of c and of h.
+  int64_t columns_, pitch_;  // Of the gates.
   Range rows_;
   Sequence<T> c_;
   CellOperands<T> operands_;
@@ -243,10 +244,10 @@ class alignas(kOwnLines) ForwardSlice {
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellRow<T>* cell_rows_;
-  T* projected_;  // [sources, columns]
-  T* z_;          // [rows, columns]
+  T* projected_;  // [sources, pitch]
+  T* z_;          // [rows, pitch]
   int64_t spare_pitch_;
-  T* static_ = nullptr;  // [rows, columns], bias included.
+  T* static_ = nullptr;  // [rows, pitch], bias included.
   T* spare_ = nullptr;   // [rows, spare_pitch]
   T* weights_ = nullptr;
   char* scratch_ = nullptr;

@@ -19,7 +19,8 @@ class ForwardState {
         edges_(edges),
         lanes_(lanes),
         tape_(call.tape ? Tape<T>::begin(call, call.tape) : Tape<T>(call, call.tape)),
-        c_(planes(arena, sizes_.cells() * plan.unit_slices, 1, units(0).size())) {
+        c_(planes(arena, sizes_.cells() * plan.unit_slices, 1,
+                  largest_share(sizes_.hidden, plan.unit_slices, lanes))) {
     if (call.tape) return;
     h_ = planes(arena, sizes_.cells(), 2, sizes_.output());
     // Layers alternate between two buffers. In a wavefront each alternates between two of its own.

@@ -14,9 +14,14 @@ namespace fl::cpu {
 //   k = 1   [ i0..i15 ][ f0..f15 ][ g0..g15 ][ o0..o15 ]
 //   ...
 //
-// For gate weights a panel holds all four gates of one vector of units, as drawn, and gate buffers
-// have the same column order. Formats for dot-product instructions keep `group` consecutive k
-// together in each lane. Columns and k past the end are zeros.
+// For gate weights a panel holds all four gates of one vector of units, as drawn. Where the last
+// panel has fewer units its gates close up, so that 18 units fill five vectors and not eight:
+//
+//           [ i16 i17 f16 f17 g16 g17 o16 o17 0 ... ]
+//
+// Gate buffers have the same order of columns, and room for whole panels. Formats for dot-product
+// instructions keep `group` consecutive k together in each lane. Zeros fill the last vector and the
+// last group.
 inline constexpr int kPanelVectors = kGates;
 inline constexpr int kMaxLanes = 16;
 
@@ -120,8 +125,8 @@ struct CellGradientRow {
   const T* tape;
   const T* dh;
   T* dc;  // Of this step's c on entry, of the previous c on return.
-  T* dz;  // Zeros past the last unit.
-  T* h;   // Receives the output before projection, or null.
+  T* dz;
+  T* h;  // Receives the output before projection, or null.
 };
 
 // Per-unit weights drawn from the mask generator. With a threshold of 0 every unit is kept.

@@ -59,7 +59,9 @@ class Packer {
   explicit Packer(const Kernels<T>& kernels)
       : kernels_(kernels), lanes_(kernels.lanes), panel_(kernels.panel()) {}
 
-  int64_t gate_columns(int64_t units) const { return kGates * round_up(units, lanes_); }
+  // The columns that a product writes for some units, and those that a buffer needs for them.
+  int64_t gate_columns(int64_t units) const { return round_up(kGates * units, lanes_); }
+  int64_t gate_pitch(int64_t units) const { return kGates * round_up(units, lanes_); }
 
   // Elements of a packed matrix.
   int64_t size(int64_t depth, int64_t columns) const {
@@ -73,11 +75,16 @@ class Packer {
   // B[k][gate columns of `units`] = w[gate * hidden + unit][k]
   Operand<T> gates_transposed(T* to, const View& w, Range units) const {
     const int64_t depth = w.shape[1], hidden = w.shape[0] / kGates;
+    const auto at = [&](int64_t k, int64_t column) {
+      return to + (column / panel_ * depth + k) * panel_ + column % panel_;
+    };
+    if (units.size() % lanes_)
+      kernels_.pack({at(0, gate_columns(units.size()) - lanes_), 0, nullptr, 0, 0, depth, lanes_});
+    // Packing writes whole vectors, so in the last panel each gate overwrites the end of another.
     for_each_band(w, {0, depth}, [&](Range k) {
       for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
-        kernels_.pack({to + (column / panel_ * depth + k.begin) * panel_ + gate * lanes_, 0,
-                       w.at<T>(gate * hidden + some.begin, k.begin), w.strides[1], w.strides[0],
-                       k.size(), some.size()});
+        kernels_.pack({at(k.begin, column), 0, w.at<T>(gate * hidden + some.begin, k.begin),
+                       w.strides[1], w.strides[0], k.size(), some.size()});
       });
     });
     return operand(to, depth);
@@ -93,7 +100,7 @@ class Packer {
 
   // B[gate columns of all units][n] = w[gate * hidden + unit][columns.begin + n]
   Operand<T> gates(T* to, const View& w, Range columns) const {
-    const int64_t hidden = w.shape[0] / kGates, depth = gate_columns(hidden);
+    const int64_t depth = w.shape[0], hidden = depth / kGates;
     for_each_band(w, columns, [&](Range band) {
       const int64_t n = band.begin - columns.begin;
       T* const first = to + n / panel_ * depth * panel_ + n % panel_;
@@ -101,9 +108,6 @@ class Packer {
         kernels_.pack({first + k * panel_, depth * panel_,
                        w.at<T>(gate * hidden + some.begin, band.begin), w.strides[0], w.strides[1],
                        some.size(), band.size()});
-        if (some.size() < lanes_)
-          kernels_.pack({first + (k + some.size()) * panel_, depth * panel_, nullptr, 0, 0,
-                         lanes_ - some.size(), band.size()});
       });
     });
     return operand(to, depth);
@@ -152,9 +156,10 @@ class Packer {
   template <class Visit>
   void for_each_gate_vector(Range units, Visit visit) const {
     int64_t column = 0;
-    for (int64_t unit = units.begin; unit < units.end; unit += lanes_)
-      for (int gate = 0; gate < kGates; ++gate, column += lanes_)
-        visit(gate, Range{unit, std::min(unit + lanes_, units.end)}, column);
+    for (int64_t unit = units.begin; unit < units.end; unit += lanes_) {
+      const Range some{unit, std::min(unit + lanes_, units.end)};
+      for (int gate = 0; gate < kGates; ++gate, column += some.size()) visit(gate, some, column);
+    }
   }
 
  private:

@@ -31,7 +31,7 @@ void Packed::pack(const Weights& weights) {
   const Kernels<T>& kernels = cpu::kernels<T>();
   const Packer<T> packer(kernels);
   const Sizes& sizes = weights.sizes;
-  const int64_t width = kernels.panel(), gate_columns = packer.gate_columns(sizes.hidden);
+  const int64_t width = kernels.panel(), gate_columns = packer.gate_pitch(sizes.hidden);
   const int group = kernels.products[static_cast<int>(format_)].group;
   const auto panel_bytes = [&](int64_t depth) {
     return round_up(round_up(depth, group) * width * weight_bytes<T>(format_), kCacheLine);

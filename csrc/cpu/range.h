@@ -15,11 +15,16 @@ struct Range {
 // Part `index` of [0, count) cut into `parts` near-equal parts, at multiples of `granule`.
 inline Range share(int64_t count, int64_t index, int64_t parts, int64_t granule = 1) {
   if (parts == 1) return {0, count};
-  const int64_t granules = ceil_div(count, granule);
   const auto edge = [&](int64_t at) {
-    return std::min(ceil_div(granules * at, parts) * granule, count);
+    const int64_t nearest = (2 * count * at + parts * granule) / (2 * parts * granule) * granule;
+    return at == parts ? count : std::min(nearest, count / granule * granule);
   };
   return {edge(index), edge(index + 1)};
+}
+
+// No such part is larger.
+inline int64_t largest_share(int64_t count, int64_t parts, int64_t granule) {
+  return std::min(count, ceil_div(count, parts) + granule);
 }
 
 // Calls visit(piece) for near-equal pieces of at most `most`, and once if the range is empty. It

@@ -24,42 +24,57 @@ FL_INLINE void store_blocks(T* row, int64_t block, Bundle<T, kCount> value, int 
   });
 }
 
-template <int kCount, int kPitch, class T>
-FL_INLINE Gates<Bundle<T, kCount>> load_gates(const T* row, int64_t block) {
+template <class T>
+FL_INLINE Gates<Bundle<T, 1>> load_gates(const T* tape, int64_t block) {
   const auto gate = [&](int which)
-                        FL_LAMBDA { return load_blocks<kCount, kPitch>(row, block, which); };
+                        FL_LAMBDA { return load_blocks<1, kTapeVectors>(tape, block, which); };
   return {gate(0), gate(1), gate(2), gate(3)};
 }
 
-template <int kPitch, class T, int kCount>
-FL_INLINE void store_gates(T* row, int64_t block, const Gates<Bundle<T, kCount>>& gates) {
-  store_blocks<kPitch>(row, block, gates.i, 0);
-  store_blocks<kPitch>(row, block, gates.f, 1);
-  store_blocks<kPitch>(row, block, gates.g, 2);
-  store_blocks<kPitch>(row, block, gates.o, 3);
+template <class T, int kCount>
+FL_INLINE void store_gates(T* tape, int64_t block, const Gates<Bundle<T, kCount>>& gates) {
+  store_blocks<kTapeVectors>(tape, block, gates.i, 0);
+  store_blocks<kTapeVectors>(tape, block, gates.f, 1);
+  store_blocks<kTapeVectors>(tape, block, gates.g, 2);
+  store_blocks<kTapeVectors>(tape, block, gates.o, 3);
 }
 
-template <int kCount, class T>
+// From gate columns, kCount vectors of units. With kTail, the last of them is partial.
+template <int kCount, bool kTail, class T>
+FL_INLINE Gates<Bundle<T, kCount>> load_columns(const T* row, int64_t block, int64_t units) {
+  const auto gate = [&](int which) FL_LAMBDA {
+    return Bundle<T, kCount>::of([&](int n) FL_LAMBDA {
+      const T* panel = row + (block + n) * kGates * kLanes<T>;
+      const int64_t tail = units - (block + n) * kLanes<T>;
+      return kTail && n == kCount - 1 ? load_first(panel + which * tail, tail)
+                                      : load(panel + which * kLanes<T>);
+    });
+  };
+  return {gate(0), gate(1), gate(2), gate(3)};
+}
+
+template <int kCount, bool kTail, class T>
 FL_INLINE void advance(const CellRow<T>& row, int64_t block, int64_t units, Variant variant = {},
                        const T* peepholes = nullptr) {
   using Equations = Cell<VectorMath<T, kCount>>;
   typename Equations::Peepholes weights;
   if (peepholes) {
-    const auto gates = load_gates<kCount, kGates>(peepholes, block);
+    const auto gates = load_columns<kCount, kTail>(peepholes, block, units);
     weights = {gates.i, gates.f, gates.o};
   }
   const auto c_before = load_blocks<kCount>(row.c_before, block);
-  const auto step = Equations::forward(load_gates<kCount, kGates>(row.z, block), c_before, variant,
-                                       peepholes ? &weights : nullptr);
+  const auto step = Equations::forward(load_columns<kCount, kTail>(row.z, block, units), c_before,
+                                       variant, peepholes ? &weights : nullptr);
   store_blocks(row.c, block, step.c);
   store_blocks(row.h, block, step.h);
   if (row.y)
     unroll<kCount>([&](int n) FL_LAMBDA {
       const int64_t unit = (block + n) * kLanes<T>;
-      store_up_to(row.y + unit, step.h.v[n], units - unit);
+      kTail&& n == kCount - 1 ? store_first(row.y + unit, step.h.v[n], units - unit)
+                              : store(row.y + unit, step.h.v[n]);
     });
   if (row.tape) {
-    store_gates<kTapeVectors>(row.tape, block, step.gates);
+    store_gates(row.tape, block, step.gates);
     store_blocks<kTapeVectors>(row.tape, block, c_before, kGates);
   }
 }
@@ -67,18 +82,27 @@ FL_INLINE void advance(const CellRow<T>& row, int64_t block, int64_t units, Vari
 template <class T>
 void cells(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant,
            const T* peepholes) {
-  const int64_t blocks = ceil_div(units, kLanes<T>);
+  const int64_t whole = units / kLanes<T>;
+  const bool tail = units % kLanes<T> != 0;
   if (peepholes || variant.clip != 0 || variant.coupled) {
-    for (int64_t r = 0; r < count; ++r)
-      for (int64_t block = 0; block < blocks; ++block)
-        advance<1>(rows[r], block, units, variant, peepholes);
+    for (int64_t r = 0; r < count; ++r) {
+      for (int64_t block = 0; block < whole; ++block)
+        advance<1, false>(rows[r], block, units, variant, peepholes);
+      if (tail) advance<1, true>(rows[r], whole, units, variant, peepholes);
+    }
     return;
   }
+  static_assert(kInFlight <= 2);
   for (int64_t r = 0; r < count; ++r) {
     const CellRow<T> row = rows[r];
     int64_t block = 0;
-    for (; block + kInFlight <= blocks; block += kInFlight) advance<kInFlight>(row, block, units);
-    for (; block < blocks; ++block) advance<1>(row, block, units);
+    for (; block + kInFlight <= whole; block += kInFlight)
+      advance<kInFlight, false>(row, block, units);
+    if (kInFlight > 1 && block < whole) {
+      tail ? advance<2, true>(row, block, units) : advance<1, false>(row, block, units);
+    } else if (tail) {
+      advance<1, true>(row, block, units);
+    }
   }
 }
 
@@ -89,20 +113,20 @@ void cell_gradients(const CellGradientRow<T>* rows, int64_t count, int64_t units
   for (int64_t r = 0; r < count; ++r) {
     const CellGradientRow<T> row = rows[r];
     for (int64_t block = 0; block < blocks; ++block) {
-      const auto gates = load_gates<1, kTapeVectors>(row.tape, block);
+      const auto gates = load_gates(row.tape, block);
       const auto c_before = load_blocks<1, kTapeVectors>(row.tape, block, kGates);
       const auto gradient = Equations::backward(gates, c_before, load_blocks<1>(row.dh, block),
                                                 load_blocks<1>(row.dc, block));
       if (row.h) store_blocks(row.h, block, Equations::output(gates, c_before));
-      store_gates<kGates>(row.dz, block, gradient.gates);
       store_blocks(row.dc, block, gradient.c);
+      // In a partial vector, each gate overwrites the idle lanes of the one before.
+      const int64_t pitch = smaller(kLanes<T>, units - block * kLanes<T>);
+      T* dz = row.dz + block * kGates * kLanes<T>;
+      store(dz, gradient.gates.i.v[0]);
+      store(dz + pitch, gradient.gates.f.v[0]);
+      store(dz + 2 * pitch, gradient.gates.g.v[0]);
+      store(dz + 3 * pitch, gradient.gates.o.v[0]);
     }
-    // Lanes past the last unit meet zero weights later, which would not cancel a stray NaN.
-    if (const int64_t tail = units % kLanes<T>)
-      for (int gate = 0; gate < kGates; ++gate) {
-        T* dz = row.dz + ((blocks - 1) * kGates + gate) * kLanes<T>;
-        store(dz, load_first(dz, tail));
-      }
   }
 }
 

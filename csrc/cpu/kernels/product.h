@@ -124,66 +124,104 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
 template <class F>
 struct TileTable {
   static constexpr int kRows = most_rows<F>(kPanelVectors);
-  static constexpr int kWideRows = smaller(most_rows<F>(kWideVectors), kMostWideRows);
-  using Function = void (*)(const Tile<F>&, int64_t);
 
-  template <int... kNarrow, int... kWide>
-  constexpr TileTable(std::integer_sequence<int, kNarrow...>, std::integer_sequence<int, kWide...>)
-      : narrow{multiply_tile<F, kNarrow / kPanelVectors + 1, kNarrow % kPanelVectors + 1>...},
-        wide{multiply_tile<F, kWide + 1, kWideVectors>...} {}
+  static constexpr int height(int vectors) {
+    if (vectors <= kPanelVectors) return kRows;
+    return smaller(most_rows<F>(vectors), vectors == kPanelVectors + 1 ? kRows : kMostWideRows);
+  }
 
-  Function narrow[kRows * kPanelVectors];
-  Function wide[kWideRows];
+  constexpr TileTable() {
+    unroll<kWideVectors>([&](auto v) {
+      constexpr int kVectors = v + 1;
+      heights[v] = height(kVectors);
+      unroll<height(kVectors)>([&](auto r) { tiles[v][r] = multiply_tile<F, r + 1, kVectors>; });
+    });
+  }
+
+  // Both by vectors - 1, and the tiles then by rows - 1.
+  int heights[kWideVectors] = {};
+  void (*tiles[kWideVectors][kRows])(const Tile<F>&, int64_t) = {};
 };
 
 template <class F>
-constexpr TileTable<F> kTiles{
-    std::make_integer_sequence<int, TileTable<F>::kRows * kPanelVectors>{},
-    std::make_integer_sequence<int, TileTable<F>::kWideRows>{}};
+constexpr TileTable<F> kTiles;
+
+// The columns, cut into the strips that tiles go down: a panel each, or two if `wide`. A last panel
+// that is too thin to fill the pipes joins the one before it.
+template <class F>
+class Strips {
+ public:
+  FL_INLINE Strips(int64_t vectors, int64_t rows, bool wide)
+      : panels_(vectors / kPanelVectors), rest_(vectors % kPanelVectors), wide_(wide) {
+    if (panels_ > 0 && rest_ > 0 &&
+        (rest_ == 1 || rows <= kTiles<F>.heights[kPanelVectors + rest_ - 1])) {
+      --panels_;
+      rest_ += kPanelVectors;
+    }
+    regular_ = (panels_ + wide) >> wide;
+  }
+
+  FL_INLINE int64_t count() const { return regular_ + (rest_ > 0); }
+  FL_INLINE int64_t panel(int64_t strip) const { return smaller(strip << wide_, panels_); }
+  FL_INLINE int64_t vectors(int64_t strip) const {
+    return strip == regular_ ? rest_ : (panel(strip + 1) - panel(strip)) * kPanelVectors;
+  }
+
+ private:
+  int64_t panels_, rest_, regular_;
+  bool wide_;
+};
+
+// Rows, cut into tiles of near-equal height.
+struct Stack {
+  FL_INLINE Stack(int64_t rows, int height) : tiles(1), least_rows(rows), taller_tiles(0) {
+    if (rows <= height) return;
+    tiles = ceil_div(rows, height);
+    least_rows = rows / tiles;
+    taller_tiles = rows % tiles;
+  }
+  int64_t tiles, least_rows, taller_tiles;
+};
 
 constexpr int64_t kSureToFitL1 = 32 << 10, kSureToFitL2 = 512 << 10;
 
-// Each block of each panel is fetched once and meets every row from L2, while the next one is
+// Each block of each strip is fetched once and meets every row from L2, while the next one is
 // prefetched.
 template <class F>
 void product(const Product<typename F::Scalar>& p, const Panels& panels) {
-  using Table = TileTable<F>;
   constexpr int kVector = kLanes<typename F::Scalar>, kWidth = kPanelVectors * kVector;
   constexpr int kGroupBytes = kPanelVectors * F::kBytes;
   if (p.rows == 0) return;
   const bool whole_depth = p.depth == panels.depth;
   F::Rows::prepare(p, whole_depth);
-  const int64_t tiles = ceil_div(p.rows, Table::kRows);
-  const int64_t least_rows = tiles == 1 ? p.rows : p.rows / tiles;
-  const int64_t taller_tiles = p.rows - least_rows * tiles;
-  const int64_t panel_count = ceil_div(p.columns, kWidth), whole_panels = p.columns / kWidth;
-  const int64_t bytes = panel_count * panels.stride;
+  const int64_t bytes = ceil_div(p.columns, kWidth) * panels.stride;
 
   // Plain weights arrive from L2 no faster than one panel's four sums take them, and arrive best as
   // a single stream.
-  const bool wide =
-      p.rows <= Table::kWideRows && (F::kGroup > 1 || F::kBytes < 64 || bytes <= kSureToFitL1);
+  const bool wide = p.rows <= TileTable<F>::height(kWideVectors) &&
+                    (F::kGroup > 1 || F::kBytes < 64 || bytes <= kSureToFitL1);
+  const Strips<F> strips(ceil_div(p.columns, kVector), p.rows, wide);
+  const Stack usual(p.rows, TileTable<F>::kRows);
+
   const bool fetches_upcoming =
       p.upcoming.data && p.rows > kMostStreamingRows && bytes <= kSureToFitL2;
   const int64_t ahead_step =
-      fetches_upcoming ? smaller(64, ceil_div(p.upcoming.bytes, tiles * bytes / kGroupBytes + 1))
-      : tiles == 1     ? 64
-                       : smaller(64, ceil_div(kGroupBytes, tiles));
+      fetches_upcoming
+          ? smaller(64, ceil_div(p.upcoming.bytes, usual.tiles * bytes / kGroupBytes + 1))
+      : usual.tiles == 1 ? 64
+                         : smaller(64, ceil_div(kGroupBytes, usual.tiles));
   const char* ahead = static_cast<const char*>(p.upcoming.data);
+  const auto block = [&](int64_t strip, int64_t k) FL_LAMBDA {
+    return panels.data + strips.panel(strip) * panels.stride +
+           (p.first_k + k) / F::kGroup * kGroupBytes;
+  };
 
-  for (int64_t done = 0; done < panel_count;) {
-    int64_t panel = p.descending ? panel_count - 1 - done : done;
-    const bool pair =
-        wide && (p.descending ? panel > 0 && panel < whole_panels : panel + 1 < whole_panels);
-    panel -= pair && p.descending;
-    done += 1 + pair;
-    const int64_t next_panel = done == panel_count ? panel : p.descending ? panel - 1 : panel + 1;
-    const int64_t columns = smaller(p.columns - panel * kWidth, kWidth),
-                  vectors = ceil_div(columns, kVector);
-    const auto block = [&](int64_t of_panel, int64_t k) FL_LAMBDA {
-      return panels.data + of_panel * panels.stride + (p.first_k + k) / F::kGroup * kGroupBytes;
-    };
-
+  for (int64_t left = strips.count() - 1; left >= 0; --left) {
+    const int64_t strip = p.descending ? left : strips.count() - 1 - left;
+    const int64_t next_strip = left == 0 ? strip : p.descending ? strip - 1 : strip + 1;
+    const int64_t column = strips.panel(strip) * kWidth, vectors = strips.vectors(strip);
+    const Stack stack =
+        vectors <= kPanelVectors ? usual : Stack(p.rows, kTiles<F>.heights[vectors - 1]);
     Levels levels = panels.levels;
     int64_t k = 0;
     do {
@@ -191,25 +229,21 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
       Tile<F> tile{.a = {p, k},
                    .init = k == 0 ? p.init : p.c,
                    .c = p.c,
-                   .b = block(panel, k),
+                   .b = block(strip, k),
                    .groups = depth ? ceil_div(lead + depth, F::kGroup) : 0,
                    .panel_stride = panels.stride,
                    .levels = levels,
-                   .column = panel * kWidth,
-                   .last_lanes = columns - (vectors - 1) * kVector,
+                   .column = column,
+                   .last_lanes = p.columns - column - (vectors - 1) * kVector,
                    .streams = bytes > kSureToFitL2,
                    .ahead_step = ahead_step};
       k += depth;
       if (whole_depth) levels.sums += levels.block_stride;
-      if (pair) {
-        kTiles<F>.wide[p.rows - 1](tile, 0);
-        continue;
-      }
-      if (!fetches_upcoming) ahead = k < p.depth ? block(panel, k) : block(next_panel, 0);
-      for (int64_t index = 0, row = 0; index < tiles; ++index) {
-        const int64_t rows = least_rows + (index < taller_tiles);
+      if (!fetches_upcoming) ahead = k < p.depth ? block(strip, k) : block(next_strip, 0);
+      for (int64_t index = 0, row = 0; index < stack.tiles; ++index) {
+        const int64_t rows = stack.least_rows + (index < stack.taller_tiles);
         tile.ahead = ahead;
-        kTiles<F>.narrow[(rows - 1) * kPanelVectors + vectors - 1](tile, row);
+        kTiles<F>.tiles[vectors - 1][rows - 1](tile, row);
         ahead += tile.groups * ahead_step;
         row += rows;
       }

@@ -7,6 +7,13 @@
 namespace fl::cpu {
 namespace {
 
+// Where one of `gates` gates of one of `count` units lies among the columns of C.
+template <class T>
+FL_INLINE int64_t gate_column(uint64_t unit, int gate, int gates, int64_t count) {
+  const int64_t first = unit - unit % kLanes<T>;
+  return first * gates + gate * smaller(kLanes<T>, count - first) + unit % kLanes<T>;
+}
+
 // The weights for one k are contiguous. A pass takes a band of a few k across all units, which
 // makes a few long streams, and adds its sums to C while it prefetches the next band.
 constexpr int64_t kBandDepth = 8;
@@ -19,7 +26,7 @@ struct Band {
   int64_t k_stride, k, depth;
   const T* const* init;
   int64_t units;
-  int64_t column, column_step;  // In C: of the first vector of units, and from one to the next.
+  int gate, gates;
 };
 
 // V whole vectors from `unit` on, or with V = 1 what is left.
@@ -42,8 +49,9 @@ FL_INLINE void band_tile(const Product<T>& p, const Band<T>& band, int64_t row, 
     const T* const init = band.init ? band.init[row + r] : nullptr;
     T* const c = p.c[row + r];
     unroll<V>([&](int v) FL_LAMBDA {
-      const int64_t at = band.column + (unit / kLanes<T> + v) * band.column_step;
-      const int64_t lanes = V > 1 ? kLanes<T> : p.columns - at;
+      const int64_t at = gate_column<T>(unit + v * kLanes<T>, band.gate, band.gates,
+                                        V > 1 ? INT64_MAX : band.units);
+      const int64_t lanes = V > 1 ? kLanes<T> : band.units - unit;
       store_up_to(c + at, init ? sums[r][v] + load_up_to(init + at, lanes) : sums[r][v], lanes);
     });
   });
@@ -74,8 +82,8 @@ void product_column_major(const Product<T>& p, const WeightRows<T>& weights) {
           .depth = smaller(kBandDepth, p.depth - k),
           .init = k == 0 ? p.init : p.c,
           .units = weights.count,
-          .column = gate * kLanes<T>,
-          .column_step = gates * kLanes<T>};
+          .gate = gate,
+          .gates = gates};
       for (int64_t row = 0; row < p.rows; row += kBandRows)
         kPasses[smaller(kBandRows, p.rows - row) - 1](p, band, row);
     }

@@ -89,22 +89,21 @@ FL_INLINE void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], i
   });
 }
 
-// Goes through the weights in the order of memory, with tiles of R rows and one less. Past the last
-// unit of a gate, the columns of C repeat that unit.
+// Goes through the weights in the order of memory, with tiles of R rows and one less.
 template <class T, int R>
 void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int64_t tiles) {
   const Product<T> p = given;
   const int64_t stride = weights.stride, gate_stride = weights.gate_stride, count = weights.count;
   const int64_t full_tiles = p.rows - (R - 1) * tiles;
   const int gates = gate_stride ? kGates : 1;
-  const int64_t quads = ceil_div(p.columns / gates, kQuad<T>);
+  const int64_t quads = ceil_div(count, kQuad<T>);
   const int64_t ahead_step = smaller(64, ceil_div(kQuad<T> * kVectorBytes, 2 * tiles));
   for (int turn = 0; turn < gates; ++turn) {
     const int gate = p.descending ? gates - 1 - turn : turn;
     const T* const first = weights.data + gate * gate_stride * stride + p.first_k;
     for (int64_t done = 0; done < quads; ++done) {
       const uint64_t unit = (p.descending ? quads - 1 - done : done) * kQuad<T>;
-      const int64_t column = (unit / kLanes<T> * gates + gate) * kLanes<T> + unit % kLanes<T>;
+      const int64_t column = gate_column<T>(unit, gate, gates, count);
       const T* quad[kQuad<T>];
       unroll<kQuad<T>>([&](int q)
                            FL_LAMBDA { quad[q] = first + smaller(unit + q, count - 1) * stride; });
@@ -112,10 +111,10 @@ void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int6
                           (p.descending ? -2 : 2) * kQuad<T> * stride * int64_t{sizeof(T)};
       for (int64_t index = 0, row = 0; index < (R == 1 ? 1 : tiles); ++index) {
         if (R == 1 || index < full_tiles) {
-          dot_tile<T, R>(p, quad, row, column, p.columns - column, ahead, ahead_step);
+          dot_tile<T, R>(p, quad, row, column, count - unit, ahead, ahead_step);
           row += R;
         } else if constexpr (R > 1) {
-          dot_tile<T, R - 1>(p, quad, row, column, p.columns - column, ahead, ahead_step);
+          dot_tile<T, R - 1>(p, quad, row, column, count - unit, ahead, ahead_step);
           row += R - 1;
         }
         ahead += p.depth / kLanes<T> * 2 * ahead_step;

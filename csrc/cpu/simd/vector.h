@@ -39,11 +39,11 @@ using Ints = Vector<int32_t>;
 
 // Calls body(0) to body(kCount - 1) with constant indices, so that arrays stay in registers.
 template <class Body, int... kIndex>
-FL_INLINE void unroll(Body& body, std::integer_sequence<int, kIndex...>) {
+FL_INLINE constexpr void unroll(Body& body, std::integer_sequence<int, kIndex...>) {
   (body(std::integral_constant<int, kIndex>{}), ...);
 }
 template <int kCount, class Body>
-FL_INLINE void unroll(Body body) {
+FL_INLINE constexpr void unroll(Body body) {
   unroll(body, std::make_integer_sequence<int, kCount>{});
 }
 #define FL_LAMBDA __attribute__((always_inline))

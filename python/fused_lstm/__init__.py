@@ -7,8 +7,9 @@ from fused_lstm._embedding import SparseGradient, embedding_dropout, embedding_d
 from fused_lstm._info import Info, info
 from fused_lstm._lstm import Gradients, fused_lstm, fused_lstm_vjp
 from fused_lstm._options import Dropout, Tokens
+from fused_lstm._packed import PackedWeights
 from fused_lstm._state import State
-from fused_lstm._weights import PackedWeights, Weights
+from fused_lstm._weights import Weights
 
 __all__ = [
     "Dropout",

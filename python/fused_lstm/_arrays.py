@@ -39,6 +39,15 @@ def widened(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def is_jax(array: Array) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
+
+
+def stand_in(array: Array) -> np.ndarray:
+    """Zeros of the same shape and dtype that take no memory, for the native checks."""
+    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+
+
 class Runtime:
     """Allocates for one kind of array on one device. This base class is NumPy's."""
 
@@ -232,6 +241,16 @@ def runtime_on(device: str) -> Runtime:
     return _CuPy(None if match[1] is None else int(match[1]))
 
 
+def on_host(array: Array) -> np.ndarray:
+    """Any kind of array as a C-contiguous, native-endian NumPy array, copied only if need be."""
+    runtime = runtime_of(array)
+    if not isinstance(array, np.ndarray) and dtype_name(array) == "bfloat16":
+        # PyTorch hands NumPy no bfloat16, and the detour through float32 is exact.
+        return runtime.to_numpy(runtime.convert(array, "float32")).astype(numpy_dtype("bfloat16"))
+    host = runtime.to_numpy(array)
+    return np.asarray(host, host.dtype.newbyteorder("="), order="C")
+
+
 @contextlib.contextmanager
 def unchecked_indices() -> Iterator[None]:
     """Within this, GPU calls do not wait for the device to check lengths, slots and ids.
@@ -243,53 +262,3 @@ def unchecked_indices() -> Iterator[None]:
         yield
     finally:
         _checks_indices.reset(token)
-
-
-def _as_array(value: Any, name: str, empty_dtype: str) -> Array:
-    if hasattr(value, "__dlpack__"):
-        return value
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array or a regular nested list: {error}") from None
-    return array if array.size else array.astype(empty_dtype)
-
-
-def _placed(array: Array, given: Any, dtype: str, runtime: Runtime, copy: bool) -> Array:
-    """Lists go to the call's device. Arrays stay on theirs, for validation to judge."""
-    if array is not given:
-        return runtime.convert(array, dtype)
-    if copy or not hasattr(array, "dtype") or dtype_name(array) != dtype:
-        return runtime_of(array).convert(array, dtype)
-    return array
-
-
-def as_indices(value: Any, name: str, runtime: Runtime, copy: bool = False) -> Array:
-    """Any integers as an int32 or int64 array. None stays None."""
-    if value is None:
-        return None
-    array = _as_array(value, name, "int64")
-    if isinstance(array, np.ndarray):  # Spelling out a NumPy dtype takes microseconds.
-        if array is value and array.dtype in NUMPY_INDICES and array.flags.aligned:
-            return array.copy() if copy else array
-        copy = True
-    dtype = dtype_name(array) if hasattr(array, "dtype") else "int64"
-    if not dtype.lstrip("<>u").startswith("i"):
-        raise TypeError(f"{name} must hold integers, got {dtype}")
-    return _placed(array, value, "int32" if dtype == "int32" else "int64", runtime, copy)
-
-
-def as_flags(value: Any, name: str, runtime: Runtime, copy: bool = False) -> Array:
-    """Booleans, or numbers where non-zero means True, as a boolean array. None stays None."""
-    if value is None:
-        return None
-    array = _as_array(value, name, "bool")
-    if isinstance(array, np.ndarray):
-        if array is value and array.dtype.kind == "b":
-            return array.copy() if copy else array
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"{name} must hold booleans or numbers, got {array.dtype}")
-    return _placed(array, value, "bool", runtime, copy)
-
-
-NUMPY_INDICES = (np.dtype("int64"), np.dtype("int32"))

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 
-from fused_lstm._arrays import Array, Runtime, as_indices, dtype_name, runtime_of
+from fused_lstm._arrays import Array, Runtime, dtype_name, runtime_of
 from fused_lstm._autograd_guard import guard_autograd
+from fused_lstm._indices import as_indices
 from fused_lstm._native import SparseBuffers, backend
 from fused_lstm._options import Scope, Seed, Tokens, settled
 

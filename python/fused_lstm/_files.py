@@ -5,26 +5,17 @@ import os
 import secrets
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from fused_lstm._arrays import Array, dtype_name, numpy_dtype, runtime_of
+from fused_lstm._arrays import Array, numpy_dtype, on_host
 
 FORMAT_VERSION = "1"
 _VERSION_KEY = "fused_lstm.format"
 _CHECKSUMS_KEY = "fused_lstm.crc32"  # A JSON object: array name -> CRC-32 of its bytes.
-
-
-def on_host(array: Array) -> np.ndarray:
-    """Any kind of array as a C-contiguous, native-endian NumPy array, copied only if need be."""
-    runtime = runtime_of(array)
-    if not isinstance(array, np.ndarray) and dtype_name(array) == "bfloat16":
-        # PyTorch hands NumPy no bfloat16, and the detour through float32 is exact.
-        return runtime.to_numpy(runtime.convert(array, "float32")).astype(numpy_dtype("bfloat16"))
-    host = runtime.to_numpy(array)
-    return np.asarray(host, host.dtype.newbyteorder("="), order="C")
 
 
 def write(
@@ -82,6 +73,16 @@ def read(
         if name in checksums and checksums[name] != _checksum(array):
             raise ValueError(f"it is damaged: {name!r} does not match its checksum")
     return arrays, {k: v for k, v in metadata.items() if k not in (_VERSION_KEY, _CHECKSUMS_KEY)}
+
+
+@contextmanager
+def loading(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Whatever is wrong with a file's content is a ValueError that names the file."""
+    name = os.fspath(path)
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {name}: {error}") from None
 
 
 def _checksum(array: np.ndarray) -> int:

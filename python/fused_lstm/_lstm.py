@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import NUMPY_INDICES, Array, Runtime, as_flags, as_indices, runtime_of
+from fused_lstm._arrays import Array, Runtime, runtime_of
 from fused_lstm._autograd_guard import guard_autograd
 from fused_lstm._embedding import SparseGradient, prepared
+from fused_lstm._indices import NUMPY_INDICES, as_flags, as_indices
 from fused_lstm._native import GradientBuffers, Options, Upstream, backend
 from fused_lstm._options import Dropout, Output, Tokens, settled
+from fused_lstm._packed import PackedWeights
 from fused_lstm._state import State
-from fused_lstm._weights import PackedWeights, Weights
+from fused_lstm._weights import Weights
 
 _BOOL = np.dtype(bool)
 

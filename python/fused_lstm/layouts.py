@@ -9,10 +9,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from fused_lstm._arrays import Array
-from fused_lstm._files import on_host
+from fused_lstm._arrays import Array, is_jax, on_host
 from fused_lstm._native import CellWeights
-from fused_lstm._weights import Weights, is_jax
+from fused_lstm._weights import Weights
 
 __all__ = ["from_flax", "from_keras", "from_onnx", "from_tf1", "to_flax", "to_keras", "to_onnx"]
 

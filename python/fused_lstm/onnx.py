@@ -14,7 +14,8 @@ from onnx.reference.op_run import OpRun
 
 from fused_lstm._arrays import Array
 from fused_lstm._lstm import fused_lstm
-from fused_lstm._weights import PackedWeights, Weights
+from fused_lstm._packed import PackedWeights
+from fused_lstm._weights import Weights
 from fused_lstm.layouts import from_onnx
 
 __all__ = ["LSTM", "Node", "load", "lstm"]

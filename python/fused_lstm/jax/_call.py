@@ -8,10 +8,11 @@ import jax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import Array
+from fused_lstm._arrays import Array, stand_in
 from fused_lstm._native import CellWeights, GradientBuffers, Options, Upstream
 from fused_lstm._options import Dropout, Output
-from fused_lstm._weights import PackedWeights, Weights, stand_in
+from fused_lstm._packed import PackedWeights
+from fused_lstm._weights import Weights
 from fused_lstm.jax._embedding import Rows
 from fused_lstm.jax._embedding import Settings as TokenSettings
 from fused_lstm.jax._host import host_call, integer, like

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import Array
+from fused_lstm._arrays import Array, stand_in
 from fused_lstm._native import SparseBuffers
 from fused_lstm._options import Scope, Seed, Tokens
-from fused_lstm._weights import stand_in
 from fused_lstm.jax._host import host_call, indices, integer, varying_together, widened, words
 
 

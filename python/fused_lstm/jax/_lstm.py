@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from fused_lstm._arrays import Array
 from fused_lstm._options import Dropout, Output, Tokens
+from fused_lstm._packed import PackedWeights
 from fused_lstm._state import State
-from fused_lstm._weights import PackedWeights, Weights
+from fused_lstm._weights import Weights
 from fused_lstm.jax import _primitive
 from fused_lstm.jax._call import Inputs, Outputs, Settings
 from fused_lstm.jax._embedding import Settings as TokenSettings

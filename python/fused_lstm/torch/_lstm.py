@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fused_lstm._native import CellWeights
 from fused_lstm._options import Dropout, Tokens
-from fused_lstm._weights import _key
+from fused_lstm._state_dict import key_of
 from fused_lstm.torch import _arguments, _dispatch, _recording, _shortcut, _unfused
 from fused_lstm.torch._arguments import Extras, check_supported, check_tensor, checked_state
 from fused_lstm.torch._call import Call, Pair, swapped
@@ -51,7 +51,7 @@ class LSTM(nn.RNNBase):
     def _name_weights(self) -> None:
         """Lists the parameters as the `Inputs` have them."""
         keys = (
-            _key(stem, layer, reverse)
+            key_of(stem, layer, reverse)
             for layer in range(self.num_layers)
             for reverse in range(2 if self.bidirectional else 1)
             for stem in CellWeights._fields

@@ -148,7 +148,7 @@ def test_a_state_may_be_two_halves_of_one_array(halves):
 
 def test_importing_the_package_imports_no_framework():
     modules = execute(sys.executable, "-c", "import fused_lstm.reference, sys; print(*sys.modules)")
-    frameworks = {"torch", "jax", "flax", "keras", "tensorflow", "onnx", "cupy"}
+    frameworks = {"torch", "jax", "flax", "keras", "tensorflow", "onnx", "cupy", "ml_dtypes"}
     assert not frameworks & set(modules.split())
 
 

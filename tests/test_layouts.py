@@ -1,8 +1,5 @@
 """Weights from and to other frameworks. Keras's and ONNX's own tests run theirs as well."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -114,17 +111,16 @@ KERNELS = [np.ones((3, 8)), np.ones((2, 8))]
         (lambda: layouts.from_keras([KERNELS, KERNELS * 2]), "1 direction or all 2"),
         (lambda: layouts.from_keras([[np.ones((3, 6)), np.ones((2, 6))]]), r"shape \[2, 8\]"),
         (lambda: layouts.from_onnx({"W": 0, "R": 0}), "a list with a mapping"),
+        (
+            lambda: layouts.from_onnx([{"W": None, "R": np.ones((1, 8, 2))}]),
+            "a list with a mapping",
+        ),
         (lambda: layouts.from_onnx([{"W": np.ones((8, 3)), "R": np.ones((1, 8, 2))}]), "W must"),
         (lambda: layouts.from_flax([{"params": {}}]), r"got \['params'\]"),
+        (lambda: layouts.from_flax([{"dense_i": {}, "dense_h": {}}]), "'dense_i' .* a 'kernel'"),
         (lambda: layouts.from_tf1([(np.ones((5, 8)), np.ones(12))], forget_bias=1), "kernel must"),
     ],
 )
 def test_mistakes_are_named(convert, cause):
     with pytest.raises(ValueError, match=cause):
         convert()
-
-
-def test_the_package_imports_no_framework():
-    frameworks = {"jax", "keras", "ml_dtypes", "onnx", "tensorflow", "torch"}
-    program = f"import sys, fused_lstm; print(set(sys.modules) & {frameworks})"
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

@@ -143,8 +143,31 @@ def test_bad_paths(path, weights):
         fl.Weights.load(path.parent)
     with pytest.raises(FileNotFoundError, match="absent/lstm"):
         weights.save(path.parent / "absent" / "lstm")
+    path.touch()
+    with pytest.raises(NotADirectoryError, match="safetensors/lstm"):
+        weights.save(path / "lstm")
     with pytest.raises(ValueError, match="not a regular file"):
         weights.save(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"path": 3}, "path must be a string or a path"),
+        ({"prefix": 3}, "prefix must be a string"),
+        ({"extra": np.ones(3)}, "extra must hold arrays by name"),
+        ({"extra": {3: np.ones(3)}}, "the keys of extra must be strings"),
+        ({"extra": {"epoch": 3}}, r"extra\['epoch'\] must be an array"),
+        ({"metadata": {"epoch": 3}}, "metadata must map strings to strings"),
+        ({"extra": {"small": np.ones(3, ml_dtypes.float8_e5m2)}}, "'small' has the dtype float8"),
+        ({"extra": {"__metadata__": np.ones(3)}}, "reserves the key '__metadata__'"),
+        ({"metadata": {"fused_lstm.format": "2"}}, "reserves the key 'fused_lstm.format'"),
+    ],
+)
+def test_a_bad_argument_writes_nothing(path, weights, arguments, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        weights.save(**{"path": path, "prefix": "rnn", **arguments})
+    assert not any(path.parent.iterdir())
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])

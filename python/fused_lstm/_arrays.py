@@ -169,7 +169,7 @@ class _CuPy(GpuRuntime):
             import cupy
         except ImportError as error:
             raise ImportError(
-                "GPU arrays other than PyTorch's need CuPy: pip install 'fused-lstm[cuda]'"
+                "GPU arrays other than PyTorch's need CuPy: install fused-lstm's cuda extra"
             ) from error
         return cupy
 
@@ -241,8 +241,10 @@ def runtime_on(device: str) -> Runtime:
     return _CuPy(None if match[1] is None else int(match[1]))
 
 
-def on_host(array: Array) -> np.ndarray:
+def on_host(array: Array, name: str) -> np.ndarray:
     """Any kind of array as a C-contiguous, native-endian NumPy array, copied only if need be."""
+    if not hasattr(array, "dtype"):
+        raise TypeError(f"{name} must be an array, got {type(array).__name__}")
     runtime = runtime_of(array)
     if not isinstance(array, np.ndarray) and dtype_name(array) == "bfloat16":
         # PyTorch hands NumPy no bfloat16, and the detour through float32 is exact.

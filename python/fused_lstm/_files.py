@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,15 +25,16 @@ def write(
     """Replaces `path` in one step: a reader, or a crash, finds the old file or the new one."""
     import safetensors.numpy  # Here, so that an offline install with only NumPy still runs.
 
-    hosted = {name: on_host(array) for name, array in arrays.items()}
+    target = _checked(path).resolve()
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {path}: it exists and is not a regular file")
+    hosted = {name: on_host(array, name) for name, array in arrays.items()}
+    _check_reads_back(hosted, metadata)
     checksums = {name: _checksum(array) for name, array in hosted.items()}
     header = {**metadata, _VERSION_KEY: FORMAT_VERSION, _CHECKSUMS_KEY: json.dumps(checksums)}
     # The library's own save_file neither syncs nor obeys the umask.
     content = safetensors.numpy.save(hosted, header)
 
-    target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot save to {path}: it exists and is not a regular file")
     draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         with open(draft, "xb") as file:
@@ -45,7 +47,8 @@ def write(
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def read(
@@ -78,11 +81,32 @@ def read(
 @contextmanager
 def loading(path: str | os.PathLike[str]) -> Iterator[None]:
     """Whatever is wrong with a file's content is a ValueError that names the file."""
-    name = os.fspath(path)
+    name = _checked(path)
     try:
         yield
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {name}: {error}") from None
+
+
+def _checked(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
+    return Path(path)
+
+
+def _check_reads_back(arrays: Mapping[str, np.ndarray], metadata: Mapping[str, str]) -> None:
+    """The library would write some files that it cannot read, in place of a good one."""
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(text, str) for item in metadata.items() for text in item
+    ):
+        raise TypeError(f"metadata must map strings to strings, got {metadata!r}")
+    if taken := {"__metadata__"} & {*arrays} or {_VERSION_KEY, _CHECKSUMS_KEY} & {*metadata}:
+        raise ValueError(f"the file format reserves the key {min(taken)!r}")
+    for name, array in arrays.items():
+        if not re.fullmatch(
+            r"bool|u?int(8|16|32|64)|b?float(16|32|64)|complex64", array.dtype.name
+        ):
+            raise TypeError(f"{name!r} has the dtype {array.dtype}, which cannot be saved")
 
 
 def _checksum(array: np.ndarray) -> int:

@@ -50,7 +50,7 @@ class Model:
             make((*rows, self.hidden_size), widened(self.dtype)),
         )
 
-    def __repr__(self) -> str:
-        names = ("input_size", "hidden_size", "num_layers", "bidirectional", "proj_size")
+    def _shown(self, *more: str) -> str:
+        names = ("input_size", "hidden_size", "num_layers", "bidirectional", "proj_size", *more)
         fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-        return f"{type(self).__name__}({fields}, dtype={self.dtype!r}, device={self.device!r})"
+        return f"{type(self).__name__}({fields})"

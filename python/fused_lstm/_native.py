@@ -103,7 +103,7 @@ def _ready_cuda() -> ModuleType:
         cublas = load_nvidia_dynamic_lib("cublas").abs_path
     except (ImportError, RuntimeError) as error:
         raise RuntimeError(
-            "the CUDA back end needs cuda-pathfinder and cuBLAS: pip install 'fused-lstm[cuda]'"
+            "the CUDA back end needs cuda-pathfinder and cuBLAS: install fused-lstm's cuda extra"
         ) from error
     module.load_cublas(cublas)
     if tier := os.environ.get("FUSED_LSTM_CUDA_TIER"):

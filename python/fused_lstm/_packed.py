@@ -34,8 +34,14 @@ class PackedWeights(Model):
             weights = weights.to(dtype=self.dtype)
         self._native = _cpu.Packed(weights._native, format)
 
+    def __repr__(self) -> str:
+        return self._shown("format", "dtype", "device")
+
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("packed weights fit one CPU only: save or send the Weights, and pack there")
+
+    def __copy__(self) -> "PackedWeights":
+        return self
 
     def __deepcopy__(self, memo: object) -> "PackedWeights":
         return self

@@ -20,8 +20,7 @@ def from_cells(cells: Sequence[CellWeights], directions: int) -> dict[str, Array
 
 def to_cells(mapping: Mapping[str, Array], prefix: str) -> tuple[list[CellWeights], bool]:
     """The cells under `prefix`, and whether each layer has two."""
-    if not isinstance(mapping, Mapping):
-        raise TypeError(f"mapping must hold arrays by name, got {type(mapping).__name__}")
+    check_named(mapping, "mapping")
     prefix, matches = keys_under(mapping, prefix)
     found: dict[tuple[int, bool], dict[str, Array]] = {}
     for key, match in matches.items():
@@ -32,7 +31,7 @@ def to_cells(mapping: Mapping[str, Array], prefix: str) -> tuple[list[CellWeight
 
     bidirectional = any(reverse for _, reverse in found)
     cells = []
-    for layer in range(1 + max((layer for layer, _ in found), default=0)):
+    for layer in range(1 + max(layer for layer, _ in found)):
         for reverse in (False, True)[: 1 + bidirectional]:
             arrays = found.get((layer, reverse), {})
             for stem in ("weight_ih", "weight_hh", *found.get((0, False), ())):
@@ -46,15 +45,25 @@ def key_of(stem: str, layer: int, reverse: int) -> str:
     return f"{stem}_l{layer}{'_reverse' if reverse else ''}"
 
 
-def keys_under(keys: Collection[str], prefix: str) -> tuple[str, dict[str, re.Match[str]]]:
-    """The prefix with any missing dot, and the keys under it, which must be those of one LSTM."""
+def dotted(prefix: str) -> str:
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {prefix!r}")
-    for key in keys:
+    return prefix and prefix.removesuffix(".") + "."
+
+
+def check_named(arrays: Mapping[str, Array], name: str) -> None:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"{name} must hold arrays by name, got {type(arrays).__name__}")
+    for key in arrays:
         if not isinstance(key, str):
-            raise TypeError(f"the keys of a state dict must be strings, got {type(key).__name__}")
-    if prefix and not any(key.startswith(prefix + "weight_") for key in keys):
-        prefix = prefix.removesuffix(".") + "."
+            raise TypeError(f"the keys of {name} must be strings, got {type(key).__name__}")
+
+
+def keys_under(keys: Collection[str], prefix: str) -> tuple[str, dict[str, re.Match[str]]]:
+    """The prefix with any missing dot, and the keys under it, which must be those of one LSTM."""
+    with_dot = dotted(prefix)
+    if not any(key.startswith(prefix + "weight_") for key in keys):
+        prefix = with_dot
 
     def hint() -> str:
         starts = (re.fullmatch(r"(.*)weight_ih(_l0)?", key) for key in keys)

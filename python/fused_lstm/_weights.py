@@ -20,6 +20,7 @@ from fused_lstm._arrays import (
     dtype_name,
     is_jax,
     numpy_dtype,
+    on_host,
     runtime_of,
     stand_in,
 )
@@ -56,7 +57,14 @@ class Weights(Model):
     """
 
     def __init__(self, cells: Iterable[CellWeights], bidirectional: bool = False) -> None:
-        self._hold(tuple(cells), 2 if bidirectional else 1)
+        cells = tuple(cells) if isinstance(cells, Iterable) else (cells,)
+        for cell in cells:
+            if not isinstance(cell, CellWeights):
+                raise TypeError(
+                    f"cells must hold CellWeights, got {type(cell).__name__}: "
+                    "see Weights.random and Weights.from_state_dict"
+                )
+        self._hold(cells, 2 if bidirectional else 1)
         if self.cells and is_jax(self.cells[0][0]):  # They may be traced, and so have no memory.
             _cpu.check_weights((_mapped(self.cells, stand_in), self.directions), None)
         else:
@@ -105,7 +113,7 @@ class Weights(Model):
 
     def __repr__(self) -> str:
         if getattr(self.cells[0].weight_ih, "ndim", None) == 2:
-            return super().__repr__()
+            return self._shown("dtype", "device")
         return f"Weights({self.cells})"  # As after jax.tree.map(jnp.shape, weights).
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,12 +199,15 @@ class Weights(Model):
             extra: The model's other arrays, to make one checkpoint. They need a `prefix`.
             metadata: Text for the file's header.
         """
-        prefix = prefix and prefix.removesuffix(".") + "."
-        for key in extra or ():
-            if key.startswith(prefix):
-                raise ValueError(f"extra key {key!r} needs the LSTM under a prefix of its own")
+        prefix = _state_dict.dotted(prefix)
         arrays = {prefix + key: array for key, array in self.state_dict().items()}
-        _files.write(path, {**arrays, **(extra or {})}, metadata or {})
+        if extra is not None:
+            _state_dict.check_named(extra, "extra")
+            for key, array in extra.items():
+                if key.startswith(prefix):
+                    raise ValueError(f"extra key {key!r} needs the LSTM under a prefix of its own")
+                arrays[key] = on_host(array, f"extra[{key!r}]")
+        _files.write(path, arrays, {} if metadata is None else metadata)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], prefix: str = "") -> "Weights":
@@ -227,6 +238,8 @@ class Weights(Model):
 
     def map(self, function: Callable[[Array], Array]) -> "Weights":
         """The weights made of `function(array)` for each array."""
+        if not callable(function):
+            raise TypeError(f"function must be callable, got {type(function).__name__}")
         return Weights(_mapped(self.cells, function), self.bidirectional)
 
     def to(self, device: str | None = None, dtype: Any = None) -> "Weights":

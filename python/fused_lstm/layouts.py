@@ -49,12 +49,13 @@ def from_onnx(layers: Iterable[Mapping[str, Array]]) -> Weights:
     """Takes the inputs "W", "R" and perhaps "B" and "P" of each of a stack of LSTM nodes."""
     stack = []
     for layer in layers:
-        if not isinstance(layer, Mapping) or not {"W", "R"} <= set(layer) <= {"W", "R", "B", "P"}:
+        items = layer.items() if isinstance(layer, Mapping) else ()
+        given = {name: _array(array) for name, array in items if array is not None}
+        if not {"W", "R"} <= set(given) <= {"W", "R", "B", "P"}:
             raise ValueError(
                 "from_onnx takes a list with a mapping of 'W', 'R' and perhaps 'B' and 'P' "
                 "for each layer"
             )
-        given = {name: _array(array) for name, array in layer.items() if array is not None}
         directions, _, hidden = _shaped("R", given["R"], "directions", "4 * hidden", "hidden")
         _shaped("R", given["R"], directions, 4 * hidden, hidden)
         _shaped("W", given["W"], directions, 4 * hidden, "input")
@@ -130,6 +131,8 @@ def from_tf1(
             has no default here, since checkpoints do not record it.
         bidirectional: Whether each layer has two cells.
     """
+    if not isinstance(forget_bias, int | float | np.number):
+        raise TypeError(f"forget_bias must be a number, got {forget_bias!r}")
     converted = []
     for cell in cells:
         if not isinstance(cell, list | tuple) or len(cell) != 2:
@@ -159,6 +162,9 @@ _FLAX_NAMES: dict[str, tuple[list[str], list[str]]] = {
 
 def _from_flax_cell(tree: Mapping[str, Any]) -> CellWeights:
     def joined(names: list[str], leaf: str) -> Array:
+        for name in names:
+            if not isinstance(tree[name], Mapping) or leaf not in tree[name]:
+                raise ValueError(f"{name!r} of a Flax LSTM cell must hold a {leaf!r}")
         parts = [_array(tree[name][leaf]) for name in names]
         return _xp(parts[0]).concatenate(parts, axis=-1)
 
@@ -252,7 +258,7 @@ def _shaped(name: str, array: Array, *shape: int | str) -> tuple[int, ...]:
 
 
 def _array(array: Array) -> Array:
-    return array if is_jax(array) else on_host(array)
+    return array if is_jax(array) else on_host(array, "each weight")
 
 
 def _xp(array: Array) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from fused_lstm import _arrays
 from fused_lstm._arrays import Array
 from fused_lstm._options import Dropout, Output, Scope
 
@@ -83,5 +84,4 @@ def widened(tensor: Array, compute_dtype: str) -> Array:
     """A tensor or variable as float32, or as float64 in a float64 layer. None stays None."""
     if tensor is None:
         return None
-    dtype = "float64" if compute_dtype == "float64" else "float32"
-    return keras.ops.cast(keras.ops.convert_to_tensor(tensor), dtype)
+    return keras.ops.cast(keras.ops.convert_to_tensor(tensor), _arrays.widened(compute_dtype))

@@ -83,6 +83,8 @@ class _Call:
         coupled: bool = False,
         out: Array | None = None,
     ) -> None:
+        if not isinstance(weights, Weights):
+            raise TypeError(f"the reference takes plain Weights, got {type(weights).__name__}")
         self.weights = weights = weights.map(_float64)
         self.batch_first, self.output, self.has_static = batch_first, output, static is not None
         dropout = dropout or Dropout()

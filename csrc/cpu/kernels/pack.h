@@ -51,6 +51,7 @@ void pack_transposed(T* to, const T* from, int64_t stride, int64_t depth, int64_
 template <class T>
 void pack(const Packing<T>& given) {
   constexpr int kWidth = kPanelVectors * kLanes<T>;
+  constexpr int kAhead = 128 / sizeof(T);  // Too many rows go by for the hardware to follow.
   const auto [panels, panel_stride, source, k_stride, column_stride, depth, columns] = given;
   for (int64_t column = 0; column < columns; column += kLanes<T>) {
     T* to = panels + column / kWidth * panel_stride + column % kWidth;
@@ -61,8 +62,10 @@ void pack(const Packing<T>& given) {
     }
     const T* from = source + column * column_stride;
     if (column_stride == 1) {
-      for (int64_t k = 0; k < depth; ++k)
+      for (int64_t k = 0; k < depth; ++k) {
+        __builtin_prefetch(from + k * k_stride + kAhead);
         store(to + k * kWidth, load_up_to(from + k * k_stride, left));
+      }
     } else if (k_stride == 1) {
       pack_transposed(to, from, column_stride, depth, left);
     } else {

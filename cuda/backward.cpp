@@ -59,34 +59,30 @@ void run(Context& context, const Backward& call, const Plan& plan) {
   const Tape tape(call, call.tape);
   const Storage storage(context, call);
   Products products(context, call.tf32);
-  InputStage stage(context, call, call.lengths || call.mask);
+  InputStage stage(context, call,
+                   /*zero_padding=*/!call.dweights.empty() && (call.lengths || call.mask));
   InputGradient input_gradient(context, products, call);
-  std::optional<PersistentSteps> persistent;
-  std::optional<BackwardSteps> steps;
-  if (plan.persistent()) {
-    persistent.emplace(context, plan);
-  } else {
-    steps.emplace(context, products, call);
-  }
-
-  for (int64_t index = call.weights.sizes.layers - 1; index >= 0; --index) {
-    const BackwardLayer layer = layer_of(call, index, marking.marks, tape, storage);
-    const Input input(call, layer, index ? tape.output(index - 1) : nullptr);
-    const auto weights = weights_of(call.weights.cells, layer);
-    const auto dweights = call.dweights.empty() ? call.dweights : weights_of(call.dweights, layer);
-    persistent ? persistent->run(layer, weights) : steps->run(layer, weights, dweights);
-
-    for (size_t d = 0; d < dweights.size(); ++d) {
-      const Factor dgates =
-          transposed(layer.matrix(layer.dgates[d], kGates * layer.hidden, layer.dtype));
-      products.assign(dweights[d].w_ih, dgates, stage.matrix(layer, input, d));
-      products.assign(dweights[d].w_hh, dgates,
-                      layer.matrix(layer.records[d].h_before, layer.output, layer.dtype));
+  const auto run_with = [&](auto steps) {
+    for (int64_t index = call.weights.sizes.layers - 1; index >= 0; --index) {
+      const BackwardLayer layer = layer_of(call, index, marking.marks, tape, storage);
+      const Input input(call, layer, index ? tape.output(index - 1) : nullptr);
+      steps.run(layer);
+      if (!call.dweights.empty()) {
+        const auto dweights = weights_of(call.dweights, layer);
+        for (int d = 0; d < layer.directions; ++d) {
+          const Factor dgates = transposed(layer.dgates_of(d));
+          products.assign(dweights[d].w_ih, dgates, stage.matrix(layer, input, d));
+          products.assign(dweights[d].w_hh, dgates,
+                          layer.matrix(layer.records[d].h_before, layer.output, layer.dtype));
+        }
+        write_bias_gradients(context, layer, dweights);
+      }
+      input_gradient.write(layer, input, index ? storage.between : storage.dx,
+                           index ? Array() : Array(call.dstatic));
     }
-    if (!dweights.empty()) write_bias_gradients(context, layer, dweights);
-    input_gradient.write(layer, input, weights, index ? storage.between : storage.dx,
-                         index ? Array() : Array(call.dstatic));
-  }
+  };
+  plan.persistent() ? run_with(PersistentSteps(context, plan, call))
+                    : run_with(BackwardSteps(context, products, call));
 
   if (call.dtable)
     write_table_gradient(context, call.tokens,

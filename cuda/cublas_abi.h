@@ -10,7 +10,13 @@ namespace fl::cublas {
 
 using Handle = struct Opaque*;
 
-enum Status : int { kSuccess = 0, kNotInitialized = 1, kInvalidValue = 7, kNotSupported = 15 };
+enum Status : int {
+  kSuccess = 0,
+  kNotInitialized = 1,
+  kAllocationFailed = 3,
+  kInvalidValue = 7,
+  kNotSupported = 15,
+};
 enum Operation : int { kPlain = 0, kTransposed = 1 };
 enum DataType : int { kFloat32 = 0, kFloat64 = 1, kFloat16 = 2, kBFloat16 = 14 };
 enum ComputeType : int { kCompute32 = 68, kCompute64 = 70, kComputeTf32 = 77 };

@@ -68,37 +68,35 @@ void run(Context& context, const Forward& call, const Plan& plan) {
   if (!marks_in_kernel) write_marks(context, marking);
   if (checked) refuse_bad_rows(context, marking);
 
+  // Each layer moves its state on as it ends. So all memory is taken before the first starts, and
+  // running out of it leaves the state whole.
   const Storage storage(context, call);
   const auto each_layer = [&](auto body) {
     for (int64_t index = 0; index < call.weights.sizes.layers; ++index) {
       const ForwardLayer layer = layer_of(call, index, marking.marks, storage);
-      body(layer, Input(call, layer, storage.output(index - 1)),
-           weights_of(call.weights.cells, layer));
+      body(layer, Input(call, layer, storage.output(index - 1)));
     }
   };
 
   if (plan.tier == Tier::kSingleStep) {
-    const Sizes& sizes = call.weights.sizes;
-    void* const unprojected = context.allocate(
-        sizes.projection ? sizes.directions * call.batch * sizes.hidden : 0, call.weights.dtype);
-    return each_layer([&](const ForwardLayer& layer, const Input& input, auto weights) {
-      run_single_step(context, plan.single_step, layer, input, weights,
-                      marks_in_kernel && layer.index == 0 ? marking : Marking(), unprojected);
+    SingleStep step(context, plan.single_step, call);
+    return each_layer([&](const ForwardLayer& layer, const Input& input) {
+      step.run(layer, input, marks_in_kernel && layer.index == 0 ? marking : Marking());
     });
   }
 
   Products products(context, call.tf32);
-  InputStage stage(context, call, false);
+  InputStage stage(context, call, /*zero_padding=*/false);
+  const std::vector<Matrix> w_ih = matrices_of(context, call.weights, &CellWeights::w_ih);
   const auto run_with = [&](auto steps) {
-    each_layer([&](const ForwardLayer& layer, const Input& input, auto weights) {
+    each_layer([&](const ForwardLayer& layer, const Input& input) {
       for (int d = 0; d < layer.directions; ++d)
-        products.assign(
-            layer.matrix(layer.records[d].gates, kGates * layer.hidden, widened(layer.dtype)),
-            stage.matrix(layer, input, d), transposed(as_matrix(context, weights[d].w_ih)));
-      steps.run(layer, weights);
+        products.assign(layer.gates_of(d), stage.matrix(layer, input, d),
+                        transposed(w_ih[layer.cell(d)]));
+      steps.run(layer);
     });
   };
-  plan.persistent() ? run_with(PersistentSteps(context, plan))
+  plan.persistent() ? run_with(PersistentSteps(context, plan, call))
                     : run_with(ForwardSteps(context, products, call));
 }
 

@@ -13,7 +13,7 @@ struct Staging {
 template <class T>
 FL_KERNEL void stage_kernel(FL_PARAMETER(Staging) p) {
   const Layer& layer = p.layer;
-  each_by_warp(layer.token(layer.steps, 0), [&](int64_t token) {
+  each_by_warp(layer.tokens(), [&](int64_t token) {
     gather_input(layer, p.input, p.direction, token / layer.batch, token % layer.batch,
                  static_cast<T*>(p.target) + token * p.input.features);
   });
@@ -23,8 +23,7 @@ struct Unstaging {
   // The gradient of a token's features, as one direction's weights saw them.
   template <class Number>
   FL_DEVICE const Number* features_of(int direction, int64_t token) const {
-    return static_cast<const Number*>(staged) +
-           (direction * layer.token(layer.steps, 0) + token) * features;
+    return static_cast<const Number*>(staged) + (direction * layer.tokens() + token) * features;
   }
 
   Layer layer;
@@ -37,7 +36,7 @@ template <class T>
 FL_KERNEL void unstage_kernel(FL_PARAMETER(Unstaging) p) {
   using Number = Real<T>;
   const Layer& layer = p.layer;
-  each_by_warp(p.dx ? layer.token(layer.steps, 0) : 0, [&](int64_t token) {
+  each_by_warp(p.dx ? layer.tokens() : 0, [&](int64_t token) {
     const int t = token / layer.batch, row = token % layer.batch;
     const InputMask<Number> first(layer, 0, t, row), second(layer, 1, t, row);
     for (int64_t column = lane_index(); column < p.step_features; column += kWarpSize) {
@@ -63,9 +62,10 @@ FL_KERNEL void unstage_kernel(FL_PARAMETER(Unstaging) p) {
 }
 
 // Whether the weights multiply something other than the bare x.
-bool is_transformed(const Layer& layer, const Input& input) {
-  return input.words.ids || input.features != input.step_features || layer.dropout.input ||
-         (layer.index > 0 && layer.dropout.between_layers);
+bool is_transformed(const Lstm& call, int64_t layer) {
+  if (call.dropout.input) return true;
+  return layer > 0 ? static_cast<bool>(call.dropout.between_layers)
+                   : call.tokens || call.static_features() > 0;
 }
 
 int64_t largest_input(const Lstm& call) {
@@ -88,14 +88,19 @@ Input::Input(const Lstm& call, const Layer& layer, void* below) {
 }
 
 InputStage::InputStage(Context& context, const Lstm& call, bool zero_padding)
-    : context_(context), zero_padding_(zero_padding), capacity_(largest_input(call)) {}
+    : context_(context), call_(call) {
+  if (!is_transformed(call, 0) && !zero_padding)
+    x_ =
+        Matrix::of(Array(call.x), call.steps, call.batch, call.step_features(), call.weights.dtype);
+  if (!x_ || is_transformed(call, call.weights.sizes.layers - 1))
+    scratch_ = context.allocate(largest_input(call), call.weights.dtype);
+}
 
 Matrix InputStage::matrix(const Layer& layer, const Input& input, int direction) {
-  if (!is_transformed(layer, input) && !(zero_padding_ && layer.index == 0))
-    if (const auto x = Matrix::of(input.x, layer.steps, layer.batch, input.features, layer.dtype))
-      return *x;
+  if (layer.index == 0 && x_) return *x_;
+  if (layer.index > 0 && !is_transformed(call_, layer.index))
+    return layer.matrix(input.x.data, input.features, layer.dtype);
 
-  if (!scratch_) scratch_ = context_.allocate(capacity_, layer.dtype);
   const Matrix staged = layer.matrix(scratch_, input.features, layer.dtype);
   if (direction == 0 || layer.dropout.input)
     context_.launch(with_type(layer.dtype, []<class T>(T) { return stage_kernel<T>; }),
@@ -107,30 +112,26 @@ Matrix InputStage::matrix(const Layer& layer, const Input& input, int direction)
 InputGradient::InputGradient(Context& context, Products& products, const Lstm& call)
     : context_(context),
       products_(products),
-      capacity_(call.weights.sizes.directions * largest_input(call)) {}
+      call_(call),
+      w_ih_(matrices_of(context, call.weights, &CellWeights::w_ih)) {}
 
-void InputGradient::write(const BackwardLayer& layer, const Input& input,
-                          std::span<const CellWeights> weights, const Array& dx,
+void InputGradient::write(const BackwardLayer& layer, const Input& input, const Array& dx,
                           const Array& dstatic) {
   if (!dx && !dstatic) return;
-  const auto dgates = [&](int direction) {
-    return layer.matrix(layer.dgates[direction], kGates * layer.hidden, layer.dtype);
-  };
   const auto direct = Matrix::of(dx, layer.steps, layer.batch, input.features, layer.dtype);
-  if (dx && direct && !is_transformed(layer, input)) {
-    products_.assign(*direct, dgates(0), as_matrix(context_, weights[0].w_ih));
-    if (layer.directions == 2)
-      products_.add(*direct, dgates(1), as_matrix(context_, weights[1].w_ih));
+  if (dx && direct && !is_transformed(call_, layer.index)) {
+    products_.assign(*direct, layer.dgates_of(0), w_ih_[layer.cell(0)]);
+    if (layer.directions == 2) products_.add(*direct, layer.dgates_of(1), w_ih_[layer.cell(1)]);
     return;
   }
 
   const DType wide = widened(layer.dtype);
-  if (!scratch_) scratch_ = context_.allocate(capacity_, wide);
-  const int64_t tokens = layer.token(layer.steps, 0);
+  if (!scratch_) scratch_ = context_.allocate(layer.directions * largest_input(call_), wide);
+  const int64_t tokens = layer.tokens();
   for (int d = 0; d < layer.directions; ++d)
     products_.assign(
         layer.matrix(advanced(scratch_, d * tokens * input.features, wide), input.features, wide),
-        dgates(d), as_matrix(context_, weights[d].w_ih));
+        layer.dgates_of(d), w_ih_[layer.cell(d)]);
   context_.launch(
       with_type(layer.dtype, []<class T>(T) { return unstage_kernel<T>; }),
       context_.covering(std::max(tokens * kWarpSize, int64_t{layer.batch} * input.features)),

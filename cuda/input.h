@@ -20,6 +20,8 @@ struct Input {
 // Gives each direction's input as a matrix, through scratch memory if it is not one as it stands.
 class InputStage {
  public:
+  // With `zero_padding`, x is zero at steps that are not active. A weight's gradient needs that,
+  // since it sums over every row, and 0 * NaN is NaN.
   InputStage(Context& context, const Lstm& call, bool zero_padding);
 
   // Directions are asked for in order. The matrix lasts until the next request.
@@ -27,8 +29,8 @@ class InputStage {
 
  private:
   Context& context_;
-  bool zero_padding_;  // Of x: a weight's gradient sums over every row, and 0 * NaN is NaN.
-  int64_t capacity_;
+  const Lstm& call_;
+  std::optional<Matrix> x_;  // If the first layer can take it as it stands.
   void* scratch_ = nullptr;
 };
 
@@ -38,13 +40,13 @@ class InputGradient {
   InputGradient(Context& context, Products& products, const Lstm& call);
 
   // `dx` is [steps, batch, step_features]. Either result may be absent.
-  void write(const BackwardLayer& layer, const Input& input, std::span<const CellWeights> weights,
-             const Array& dx, const Array& dstatic);
+  void write(const BackwardLayer& layer, const Input& input, const Array& dx, const Array& dstatic);
 
  private:
   Context& context_;
   Products& products_;
-  int64_t capacity_;
+  const Lstm& call_;
+  std::vector<Matrix> w_ih_;
   void* scratch_ = nullptr;
 };
 

@@ -37,13 +37,18 @@ struct Layer {
   FL_INLINE int time_of(int step, int direction) const {
     return reversed(direction) ? steps - 1 - step : step;
   }
+  FL_INLINE int64_t tokens() const { return int64_t{steps} * batch; }
   FL_INLINE int64_t token(int t, int row) const { return int64_t{t} * batch + row; }
   FL_INLINE int64_t stream(int row) const { return slots ? slots(row) : row; }
   FL_INLINE int64_t cell(int direction) const { return int64_t{index} * directions + direction; }
 
   // A matrix with a row for every token.
   Matrix matrix(void* data, int64_t columns, DType type) const {
-    return Matrix::dense(data, token(steps, 0), columns, type);
+    return Matrix::dense(data, tokens(), columns, type);
+  }
+
+  Matrix gates_of(int direction) const {
+    return matrix(records[direction].gates, kGates * hidden, widened(dtype));
   }
 
   int index, steps, batch, hidden, output, directions;
@@ -68,6 +73,10 @@ struct ForwardLayer : Layer {
 
 struct BackwardLayer : Layer {
   using Layer::Layer;
+
+  Matrix dgates_of(int direction) const {
+    return matrix(dgates[direction], kGates * hidden, dtype);
+  }
 
   Array dy;
   Array dcells[2];

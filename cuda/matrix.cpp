@@ -36,7 +36,19 @@ cublas::Handle take_idle_handle(int device) {
 
 void check(cublas::Status status, const char* action) {
   if (status != cublas::kSuccess)
-    fail(Fault::kRuntime, "cuBLAS could not ", action, ": ", library.status_string(status));
+    fail(status == cublas::kAllocationFailed ? Fault::kMemory : Fault::kRuntime,
+         "cuBLAS could not ", action, ": ", library.status_string(status));
+}
+
+cublas::Handle create_handle(const Context& context) {
+  // Starting cuBLAS allocates, which would void the capture.
+  if (context.capturing())
+    fail(Fault::kRuntime, "cuBLAS cannot start during graph capture: make the call once before");
+  cublas::Handle handle;
+  check(library.create(&handle), "start");
+  check(library.set_math_mode(handle, cublas::kDisallowReducedPrecisionReduction),
+        "set its math mode");
+  return handle;
 }
 
 cublas::DataType type_of(const Matrix& matrix) {
@@ -63,11 +75,20 @@ std::optional<Matrix> Matrix::of(const View& view) {
             view.dtype);
 }
 
-Matrix as_matrix(Context& context, const View& view) {
-  if (const std::optional<Matrix> matrix = Matrix::of(view)) return *matrix;
-  const Matrix dense = Matrix::allocate(context, view.shape[0], view.shape[1], view.dtype);
-  copy(context, Array(view), dense.array(), dense.rows, dense.columns, view.dtype);
-  return dense;
+std::vector<Matrix> matrices_of(Context& context, const Weights& weights,
+                                View CellWeights::* array) {
+  std::vector<Matrix> matrices;
+  for (const CellWeights& cell : weights.cells) {
+    const View& view = cell.*array;
+    if (!view) break;
+    std::optional<Matrix> matrix = Matrix::of(view);
+    if (!matrix) {
+      matrix = Matrix::allocate(context, view.shape[0], view.shape[1], view.dtype);
+      copy(context, Array(view), matrix->array(), matrix->rows, matrix->columns, view.dtype);
+    }
+    matrices.push_back(*matrix);
+  }
+  return matrices;
 }
 
 void load_cublas(const std::string& path) {
@@ -86,30 +107,21 @@ void load_cublas(const std::string& path) {
   find(library.gemm, "cublasGemmEx");
 }
 
-Products::~Products() {
-  if (!handle_) return;
-  const std::lock_guard lock(idle_mutex);
-  idle_handles[context_.card().ordinal].push_back(handle_);
+Products::Products(Context& context, bool tf32) : context_(context), tf32_(tf32) {
+  if (!library.gemm) fail(Fault::kRuntime, "cuBLAS has not been loaded");
+  // The sizes that the cuBLAS manual recommends.
+  const int64_t bytes = int64_t{context.card().major >= 9 ? 32 : 4} << 20;
+  void* const workspace = context.allocate<char>(bytes);
+  handle_ = take_idle_handle(context.card().ordinal);
+  if (!handle_) handle_ = create_handle(context);
+  // In this order, since setting the stream resets the workspace.
+  check(library.set_stream(handle_, context.stream()), "take the stream");
+  check(library.set_workspace(handle_, workspace, bytes), "take its workspace");
 }
 
-void Products::borrow_handle() {
-  if (!library.gemm) fail(Fault::kRuntime, "cuBLAS has not been loaded");
-  handle_ = take_idle_handle(context_.card().ordinal);
-  if (!handle_) {
-    // Starting cuBLAS allocates, which would void the capture.
-    if (context_.capturing())
-      fail(Fault::kRuntime, "cuBLAS cannot start during graph capture: make the call once before");
-    cublas::Handle created;
-    check(library.create(&created), "start");
-    check(library.set_math_mode(created, cublas::kDisallowReducedPrecisionReduction),
-          "set its math mode");
-    handle_ = created;
-  }
-  // The sizes that the cuBLAS manual recommends. Setting the stream resets the workspace.
-  const int64_t bytes = int64_t{context_.card().major >= 9 ? 32 : 4} << 20;
-  check(library.set_stream(handle_, context_.stream()), "take the stream");
-  check(library.set_workspace(handle_, context_.allocate<char>(bytes), bytes),
-        "take its workspace");
+Products::~Products() {
+  const std::lock_guard lock(idle_mutex);
+  idle_handles[context_.card().ordinal].push_back(handle_);
 }
 
 void Products::multiply(const Matrix& c, const Factor& a, const Factor& b, bool add) {
@@ -119,7 +131,6 @@ void Products::multiply(const Matrix& c, const Factor& a, const Factor& b, bool 
     if (!add) copy(context_, {}, c.array(), c.rows, c.columns, c.dtype);
     return;
   }
-  if (!handle_) borrow_handle();
 
   const bool wide = c.dtype == DType::kFloat64;
   const cublas::ComputeType compute = wide ? cublas::kCompute64

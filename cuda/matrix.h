@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "core/arguments.h"
 #include "cuda/context.h"
 #include "cuda/cublas_abi.h"
 
@@ -48,16 +49,17 @@ inline Factor transposed(const Matrix& matrix) { return {matrix, true}; }
 void copy(Context& context, const Array& source, const Array& target, int64_t rows, int64_t columns,
           DType dtype);
 
-// The view itself if it is a matrix, or else a copy that is.
-Matrix as_matrix(Context& context, const View& view);
+// One array of every cell: itself if it is a matrix, or else a copy that is. Empty if it is absent.
+std::vector<Matrix> matrices_of(Context& context, const Weights& weights,
+                                View CellWeights::* array);
 
 // `path` is that of a cuBLAS library. Needed once, before the first product.
 void load_cublas(const std::string& path);
 
-// Borrows a cuBLAS handle at its first product, and gives it back when it ends.
+// Borrows a cuBLAS handle for as long as it lives.
 class Products {
  public:
-  Products(Context& context, bool tf32) : context_(context), tf32_(tf32) {}
+  Products(Context& context, bool tf32);
   Products(const Products&) = delete;
   ~Products();
 
@@ -70,11 +72,10 @@ class Products {
 
  private:
   void multiply(const Matrix& c, const Factor& a, const Factor& b, bool add);
-  void borrow_handle();
 
   Context& context_;
   bool tf32_;
-  cublas::Handle handle_ = nullptr;
+  cublas::Handle handle_;
 };
 
 }  // namespace fl::cuda

@@ -12,7 +12,7 @@ namespace {
 constexpr int kRows = kSingleStepRows;
 static_assert(kRows <= kWarps, "each row is staged by its own warp");
 
-struct SingleStep {
+struct Step {
   ForwardLayer layer;
   Input input;
   Marking marking;
@@ -48,7 +48,7 @@ FL_DEVICE void accumulate(Real<T> (&sums)[kRows][kGates], const Array& weights, 
 
 // Every block stages [x, h] of some rows in shared memory, and each warp multiplies whole units.
 template <class T>
-FL_DEVICE void multiply_rows(const SingleStep& p, int direction, int first_row, int rows) {
+FL_DEVICE void multiply_rows(const Step& p, int direction, int first_row, int rows) {
   const ForwardLayer& layer = p.layer;
   const int hidden = layer.hidden, output = layer.output;
   const int features = p.input.features, stride = features + output;
@@ -91,7 +91,7 @@ FL_DEVICE void advance_output(const ForwardLane<T>& lane, Real<T> fresh) {
 }
 
 template <class T>
-FL_RESIDENT_KERNEL void single_step_kernel(FL_PARAMETER(SingleStep) p) {
+FL_RESIDENT_KERNEL void single_step_kernel(FL_PARAMETER(Step) p) {
   const ForwardLayer& layer = p.layer;
   if (p.marking.marks.data) {
     mark_rows(p.marking);
@@ -146,16 +146,23 @@ Grid single_step_grid(Context& context, const Sizes& sizes, DType dtype, int64_t
   return grid;
 }
 
-void run_single_step(Context& context, const Grid& grid, const ForwardLayer& layer,
-                     const Input& input, std::span<const CellWeights> weights,
-                     const Marking& marking, void* unprojected) {
-  SingleStep step{layer, input, marking, unprojected};
+SingleStep::SingleStep(Context& context, const Grid& grid, const Lstm& call)
+    : context_(context), grid_(grid), cells_(call.weights.cells) {
+  const Sizes& sizes = call.weights.sizes;
+  if (sizes.projection)
+    unprojected_ =
+        context.allocate(sizes.directions * call.batch * sizes.hidden, call.weights.dtype);
+}
+
+void SingleStep::run(const ForwardLayer& layer, const Input& input, const Marking& marking) {
+  const auto weights = weights_of(cells_, layer);
+  Step step{layer, input, marking, unprojected_};
   for (int d = 0; d < layer.directions; ++d) {
     step.w_ih[d] = Array(weights[d].w_ih);
     step.w_hh[d] = Array(weights[d].w_hh);
     step.w_hr[d] = Array(weights[d].w_hr);
   }
-  context.launch(kernel_for(layer.dtype), grid, step);
+  context_.launch(kernel_for(layer.dtype), grid_, step);
 }
 
 }  // namespace fl::cuda

@@ -11,10 +11,19 @@ inline constexpr int kSingleStepRows = 8;  // Of the batch, that share one readi
 // The kernel's grid for a call, which has no blocks if the device cannot run it.
 Grid single_step_grid(Context& context, const Sizes& sizes, DType dtype, int64_t batch);
 
-// Writes the call's marks first, unless `marking` is empty. A projection needs `unprojected`:
-// scratch memory for [directions, batch, hidden] of the layer's dtype.
-void run_single_step(Context& context, const Grid& grid, const ForwardLayer& layer,
-                     const Input& input, std::span<const CellWeights> weights,
-                     const Marking& marking, void* unprojected);
+// Takes its scratch memory when it is made, and then serves every layer of a call in turn.
+class SingleStep {
+ public:
+  SingleStep(Context& context, const Grid& grid, const Lstm& call);
+
+  // Writes the call's marks first, unless `marking` is empty.
+  void run(const ForwardLayer& layer, const Input& input, const Marking& marking);
+
+ private:
+  Context& context_;
+  Grid grid_;
+  std::span<const CellWeights> cells_;
+  void* unprojected_ = nullptr;
+};
 
 }  // namespace fl::cuda

@@ -77,8 +77,7 @@ FL_KERNEL void backward_step_kernel(FL_PARAMETER(BackwardStep) p) {
     const Lane lane(p.layer, at);
     const int t = lane.time_of(p.step);
     const int64_t in_sequence =
-        (at.direction * p.layer.token(p.layer.steps, 0) + p.layer.token(t, at.row)) * units +
-        at.unit;
+        (at.direction * p.layer.tokens() + p.layer.token(t, at.row)) * units + at.unit;
     Number dfresh = 0;
     if (p.sides & kOutputSide) {
       auto& saved = static_cast<typename Lane::OutputCarry*>(p.scratch.output_carries)[i];
@@ -111,19 +110,6 @@ FL_KERNEL void backward_step_kernel(FL_PARAMETER(BackwardStep) p) {
   });
 }
 
-struct RecurrentWeights {
-  RecurrentWeights(Context& context, std::span<const CellWeights> weights)
-      : projects(static_cast<bool>(weights[0].w_hr)) {
-    for (size_t direction = 0; direction < weights.size(); ++direction) {
-      w_hh[direction] = as_matrix(context, weights[direction].w_hh);
-      if (projects) w_hr[direction] = as_matrix(context, weights[direction].w_hr);
-    }
-  }
-
-  bool projects;
-  Matrix w_hh[2], w_hr[2];
-};
-
 // A direction's half of a scratch matrix.
 Matrix part(const Matrix& matrix, const Layer& layer, int direction) {
   const int64_t rows = matrix.rows / layer.directions;
@@ -138,7 +124,10 @@ Matrix rows_at(const Matrix& matrix, const Layer& layer, int step, int direction
 }  // namespace
 
 ForwardSteps::ForwardSteps(Context& context, Products& products, const Lstm& call)
-    : context_(context), products_(products) {
+    : context_(context),
+      products_(products),
+      w_hh_(matrices_of(context, call.weights, &CellWeights::w_hh)),
+      w_hr_(matrices_of(context, call.weights, &CellWeights::w_hr)) {
   const Sizes& sizes = call.weights.sizes;
   const DType dtype = call.weights.dtype, wide = widened(dtype);
   const int64_t rows = sizes.directions * call.batch;
@@ -150,31 +139,32 @@ ForwardSteps::ForwardSteps(Context& context, Products& products, const Lstm& cal
   scratch_.projected = Matrix::allocate(context, rows, sizes.projection, wide);
 }
 
-void ForwardSteps::run(const ForwardLayer& layer, std::span<const CellWeights> weights) {
-  const RecurrentWeights w(context_, weights);
+void ForwardSteps::run(const ForwardLayer& layer) {
+  const bool projects = !w_hr_.empty();
   const auto kernel = with_type(layer.dtype, []<class T>(T) { return forward_step_kernel<T>; });
   for (int step = -1; step < layer.steps; ++step) {
     const auto launch = [&](Sides sides) {
       context_.launch(kernel, context_.covering(lanes_of(layer, sides)),
                       ForwardStep{layer, scratch_, step, sides});
     };
-    for (int d = 0; d < layer.directions && step >= 0; ++d) {
-      const Matrix gates =
-          layer.matrix(layer.records[d].gates, kGates * layer.hidden, widened(layer.dtype));
-      products_.add(rows_at(gates, layer, step, d), part(scratch_.operand, layer, d),
-                    transposed(w.w_hh[d]));
-    }
-    launch(w.projects ? kCellSide : kBothSides);
-    if (!w.projects) continue;
+    for (int d = 0; d < layer.directions && step >= 0; ++d)
+      products_.add(rows_at(layer.gates_of(d), layer, step, d), part(scratch_.operand, layer, d),
+                    transposed(w_hh_[layer.cell(d)]));
+    launch(projects ? kCellSide : kBothSides);
+    if (!projects) continue;
     for (int d = 0; d < layer.directions && step >= 0; ++d)
       products_.assign(part(scratch_.projected, layer, d), part(scratch_.unprojected, layer, d),
-                       transposed(w.w_hr[d]));
+                       transposed(w_hr_[layer.cell(d)]));
     launch(kOutputSide);
   }
 }
 
-BackwardSteps::BackwardSteps(Context& context, Products& products, const Lstm& call)
-    : context_(context), products_(products) {
+BackwardSteps::BackwardSteps(Context& context, Products& products, const Backward& call)
+    : context_(context),
+      products_(products),
+      w_hh_(matrices_of(context, call.weights, &CellWeights::w_hh)),
+      w_hr_(matrices_of(context, call.weights, &CellWeights::w_hr)),
+      dweights_(call.dweights) {
   const Sizes& sizes = call.weights.sizes;
   const DType dtype = call.weights.dtype, wide = widened(dtype);
   const int64_t rows = sizes.directions * call.batch;
@@ -190,30 +180,29 @@ BackwardSteps::BackwardSteps(Context& context, Products& products, const Lstm& c
   scratch_.unprojected = Matrix::allocate(context, rows * call.steps, sizes.hidden, dtype);
 }
 
-void BackwardSteps::run(const BackwardLayer& layer, std::span<const CellWeights> weights,
-                        std::span<const CellWeights> dweights) {
-  const RecurrentWeights w(context_, weights);
+void BackwardSteps::run(const BackwardLayer& layer) {
+  const bool projects = !w_hr_.empty();
   const auto kernel = with_type(layer.dtype, []<class T>(T) { return backward_step_kernel<T>; });
   for (int step = layer.steps - 1; step >= -1; --step) {
     const auto launch = [&](Sides sides) {
       context_.launch(kernel, context_.covering(lanes_of(layer, sides)),
                       BackwardStep{layer, scratch_, step, sides});
     };
-    if (w.projects) {
+    if (projects) {
       launch(kOutputSide);
       for (int d = 0; d < layer.directions && step >= 0; ++d)
         products_.assign(part(scratch_.dunprojected, layer, d),
-                         rows_at(part(scratch_.dprojected, layer, d), layer, step, d), w.w_hr[d]);
+                         rows_at(part(scratch_.dprojected, layer, d), layer, step, d),
+                         w_hr_[layer.cell(d)]);
     }
-    launch(w.projects ? kCellSide : kBothSides);
-    for (int d = 0; d < layer.directions && step >= 0; ++d) {
-      const Matrix dgates = layer.matrix(layer.dgates[d], kGates * layer.hidden, layer.dtype);
-      products_.assign(part(scratch_.drecurrent, layer, d), rows_at(dgates, layer, step, d),
-                       w.w_hh[d]);
-    }
+    launch(projects ? kCellSide : kBothSides);
+    for (int d = 0; d < layer.directions && step >= 0; ++d)
+      products_.assign(part(scratch_.drecurrent, layer, d),
+                       rows_at(layer.dgates_of(d), layer, step, d), w_hh_[layer.cell(d)]);
   }
-  for (size_t d = 0; d < dweights.size() && w.projects; ++d)
-    products_.assign(dweights[d].w_hr, transposed(part(scratch_.dprojected, layer, d)),
+  if (!projects || dweights_.empty()) return;
+  for (int d = 0; d < layer.directions; ++d)
+    products_.assign(dweights_[layer.cell(d)].w_hr, transposed(part(scratch_.dprojected, layer, d)),
                      part(scratch_.unprojected, layer, d));
 }
 

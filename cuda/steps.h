@@ -5,14 +5,14 @@
 
 namespace fl::cuda {
 
-// Each holds scratch memory that serves every layer of a call in turn.
+// Each takes all its scratch memory when it is made, and then serves every layer of a call in turn.
 
 class ForwardSteps {
  public:
   ForwardSteps(Context& context, Products& products, const Lstm& call);
 
   // The layer's records must hold the product of its input.
-  void run(const ForwardLayer& layer, std::span<const CellWeights> weights);
+  void run(const ForwardLayer& layer);
 
   // All are [directions * batch, units]. The last two are for a projection.
   struct Scratch {
@@ -22,17 +22,17 @@ class ForwardSteps {
  private:
   Context& context_;
   Products& products_;
+  std::vector<Matrix> w_hh_, w_hr_;
   Scratch scratch_;
 };
 
 class BackwardSteps {
  public:
-  BackwardSteps(Context& context, Products& products, const Lstm& call);
+  BackwardSteps(Context& context, Products& products, const Backward& call);
 
-  // Writes the gradients of the layer's gates and initial state, and that of its projection unless
-  // `dweights` is empty.
-  void run(const BackwardLayer& layer, std::span<const CellWeights> weights,
-           std::span<const CellWeights> dweights);
+  // Writes the gradients of the layer's gates and initial state, and that of its projection if
+  // the call wants it.
+  void run(const BackwardLayer& layer);
 
   struct Scratch {
     void *output_carries, *cell_carries;
@@ -43,6 +43,8 @@ class BackwardSteps {
  private:
   Context& context_;
   Products& products_;
+  std::vector<Matrix> w_hh_, w_hr_;
+  std::span<const CellWeights> dweights_;
   Scratch scratch_{};
 };
 

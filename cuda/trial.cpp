@@ -56,12 +56,22 @@ class Trial {
     dy_ = noise({call_.steps, call_.batch, sizes.width()}, dtype);
   }
 
-  // Empty if the plan's kernel agrees with the per-step tier.
-  std::string disagreement() {
+  // Empty if the plan's kernel runs, and agrees with the per-step tier. A failure of that tier
+  // itself says nothing about the kernel, and is thrown.
+  std::string fault() {
     const Plan steps{plan_.problem};
     const bool forward = plan_.problem.pass == Pass::kForward;
     const std::vector<View> expected = results(steps, steps);
-    const std::vector<View> actual = forward ? results(plan_, steps) : results(steps, plan_);
+    try {
+      return disagreement(expected, forward ? results(plan_, steps) : results(steps, plan_));
+    } catch (const Error& error) {
+      if (error.fault != Fault::kRuntime) throw;
+      return error.what();
+    }
+  }
+
+ private:
+  std::string disagreement(const std::vector<View>& expected, const std::vector<View>& actual) {
     for (size_t i = 0; i < expected.size(); ++i) {
       const std::vector<double> want = values(expected[i]), got = values(actual[i]);
       double largest = 0.25;  // A tiny model's only element may be small by chance.
@@ -74,7 +84,6 @@ class Trial {
     return {};
   }
 
- private:
   // Results start as noise too, so that an element that is never written does not agree.
   View noise(const Shape& shape, DType dtype, double bound = 1) {
     View view{.name = "trial", .shape = shape, .dtype = dtype};
@@ -138,13 +147,7 @@ bool is_trusted(Context& context, const Plan& plan) {
   }
   if (context.capturing()) return false;
 
-  std::string fault;
-  try {
-    fault = Trial(context, plan).disagreement();
-  } catch (const Error& error) {
-    if (error.fault != Fault::kRuntime) throw;
-    fault = error.what();
-  }
+  const std::string fault = Trial(context, plan).fault();
   {
     const std::lock_guard lock(mutex);
     verdicts[key] = fault.empty();

@@ -66,8 +66,8 @@ Grid grid_of(const Plan& plan, int teams) {
           .cooperative = plan.tier == Tier::kGrid};
 }
 
-PersistentSteps::PersistentSteps(Context& context, const Plan& plan)
-    : context_(context), plan_(plan) {
+PersistentSteps::PersistentSteps(Context& context, const Plan& plan, const Lstm& call)
+    : context_(context), plan_(plan), cells_(call.weights.cells) {
   const Problem& problem = plan.problem;
   weight_packets_ = problem.sizes.directions * plan.team.blocks * kThreads *
                     Product(kTilings[plan.tiling], problem.pass).packets_per_thread();
@@ -83,10 +83,10 @@ PersistentSteps::PersistentSteps(Context& context, const Plan& plan)
 }
 
 template <class AnyLayer>
-void PersistentSteps::run(void (*kernel)(Persistent<AnyLayer>), const AnyLayer& layer,
-                          std::span<const CellWeights> weights) {
+void PersistentSteps::run(void (*kernel)(Persistent<AnyLayer>), const AnyLayer& layer) {
   const Tiling& tiling = kTilings[plan_.tiling];
   const Pass pass = plan_.problem.pass;
+  const auto weights = weights_of(cells_, layer);
   context_.launch(with_format(plan_.problem.format(),
                               []<Format kFormat>(Tag<kFormat>) { return pack_kernel<kFormat>; }),
                   context_.covering(weight_packets_),
@@ -108,12 +108,12 @@ void PersistentSteps::run(void (*kernel)(Persistent<AnyLayer>), const AnyLayer& 
   }
 }
 
-void PersistentSteps::run(const ForwardLayer& layer, std::span<const CellWeights> weights) {
-  run(persistent_kernels(plan_.problem.format(), plan_.tiling).forward, layer, weights);
+void PersistentSteps::run(const ForwardLayer& layer) {
+  run(persistent_kernels(plan_.problem.format(), plan_.tiling).forward, layer);
 }
 
-void PersistentSteps::run(const BackwardLayer& layer, std::span<const CellWeights> weights) {
-  run(persistent_kernels(plan_.problem.format(), plan_.tiling).backward, layer, weights);
+void PersistentSteps::run(const BackwardLayer& layer) {
+  run(persistent_kernels(plan_.problem.format(), plan_.tiling).backward, layer);
 }
 
 }  // namespace fl::cuda

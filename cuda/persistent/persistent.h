@@ -42,22 +42,21 @@ PersistentKernels persistent_kernels(Format format, int tiling);
 // The grid that runs this many of a plan's teams.
 Grid grid_of(const Plan& plan, int teams);
 
-// Holds scratch memory that serves every layer of a call in turn.
+// As ForwardSteps and BackwardSteps, for the pass that the plan was made for.
 class PersistentSteps {
  public:
-  PersistentSteps(Context& context, const Plan& plan);
+  PersistentSteps(Context& context, const Plan& plan, const Lstm& call);
 
-  // As for ForwardSteps and BackwardSteps.
-  void run(const ForwardLayer& layer, std::span<const CellWeights> weights);
-  void run(const BackwardLayer& layer, std::span<const CellWeights> weights);
+  void run(const ForwardLayer& layer);
+  void run(const BackwardLayer& layer);
 
  private:
   template <class AnyLayer>
-  void run(void (*kernel)(Persistent<AnyLayer>), const AnyLayer& layer,
-           std::span<const CellWeights> weights);
+  void run(void (*kernel)(Persistent<AnyLayer>), const AnyLayer& layer);
 
   Context& context_;
   const Plan& plan_;
+  std::span<const CellWeights> cells_;
   Packet* scratch_;
   int64_t weight_packets_, zeroed_packets_ = 0;
   Teams teams_;

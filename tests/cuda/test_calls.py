@@ -1,12 +1,12 @@
 """What is particular to a GPU call: streams, graphs, synchronisation, devices, kinds of array."""
 
 import concurrent.futures
+import itertools
 import sys
 
 import numpy as np
 import pytest
 from cases import Case, build
-from gpu_devices import TIERS, Emulated, gpu_params
 from tester import assert_same_bits, named_gradients, put, run, run_on
 
 import fused_lstm as fl
@@ -22,24 +22,6 @@ BAD = [
     ("ids", 2**31 - 1, IndexError, "got 2147483647 at step 0 of sequence 2"),
     ("ids", -1, IndexError, "table's 9 rows, got -1"),
 ]
-
-
-@pytest.fixture(params=gpu_params(TIERS))
-def tier(request):
-    with request.param.selected():
-        yield request.param
-
-
-@pytest.fixture(params=gpu_params([None]))
-def gpu(request):
-    with request.param.selected():
-        yield request.param
-
-
-@pytest.fixture(params=[pytest.param(Emulated(), id="emulated", marks=pytest.mark.emulated)])
-def emulated(request):
-    with request.param.selected():
-        yield request.param
 
 
 def indexed_call(case, name=None, value=None):
@@ -262,6 +244,31 @@ def test_a_first_call_during_capture_says_to_warm_up(emulated):
         x, weights, *_ = put(emulated, Case())[0]
         with pytest.raises(RuntimeError, match="make the call once before"):
             emulated.capture(lambda: fl.fused_lstm(x, weights))
+
+
+@pytest.mark.parametrize("name", ["steps", "block"])
+def test_running_out_of_memory_at_any_point_leaves_the_state_whole(emulated, monkeypatch, name):
+    """Only the upper layer has its input staged, and column-major weights are copied."""
+    emulated.native.force_tier(name)
+    x, weights, state, options, _ = put(emulated, Case(layers=2, between_layers=0.5))[0]
+    weights = weights.map(lambda array: emulated.put(emulated.get(array).T).swapaxes(0, -1))
+    fl.fused_lstm(x, weights)  # The trial.
+    before, empty = emulated.get(state.c), emulated.xp.empty
+
+    def scarce(*arguments):
+        if next(granted, None) is None:
+            raise MemoryError
+        return empty(*arguments)
+
+    monkeypatch.setattr(emulated.xp, "empty", scarce)
+    for allocations in itertools.count():
+        granted = iter(range(allocations))
+        try:
+            fl.fused_lstm(x, weights, state, **options)
+            break
+        except MemoryError:
+            np.testing.assert_array_equal(emulated.get(state.c), before, f"after {allocations}")
+    assert allocations > 0
 
 
 def test_a_variable_forces_a_tier(emulated, monkeypatch):

@@ -11,13 +11,10 @@ from processes import TESTS, execute
 import fused_lstm as fl
 from fused_lstm._arrays import numpy_dtype
 
-pytestmark = pytest.mark.emulated
-
 
 @pytest.fixture
-def emulator():
-    with Emulated().selected():
-        yield Emulated().emulator
+def emulator(emulated):
+    return emulated.emulator
 
 
 def run_specimen(name, faulty, values=range(256)):
@@ -115,12 +112,11 @@ def test_the_stand_in_for_cublas_refuses_what_cublas_does(emulator):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_the_twins_of_the_conversions_round_as_numpy_does(emulator, dtype):
+def test_the_twins_of_the_conversions_round_as_numpy_does(emulated, dtype):
     """Every 16-bit value, widened, scaled as a surviving word is, and rounded."""
-    device = Emulated()
     table = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype))[None]
-    ids = device.put(np.zeros((1, 1), int))
-    x = fl.embedding_dropout(ids, device.put(table), 0.1, batch_first=True, seed=0)
+    ids = emulated.put(np.zeros((1, 1), int))
+    x = fl.embedding_dropout(ids, emulated.put(table), 0.1, batch_first=True, seed=0)
     with np.errstate(all="ignore"):
         expected = (table.astype(np.float32) * np.float32(1 / 0.9)).astype(table.dtype)
-        np.testing.assert_array_equal(device.get(x)[0], expected.astype(np.float32))
+        np.testing.assert_array_equal(emulated.get(x)[0], expected.astype(np.float32))

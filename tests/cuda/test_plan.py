@@ -3,9 +3,6 @@
 import itertools
 
 import pytest
-from gpu_devices import Emulated
-
-pytestmark = pytest.mark.emulated
 
 AMPERE = {"major": 8, "largest_cluster": 0, "ptx_version": 80}
 CARDS = {
@@ -19,15 +16,9 @@ CARDS = {
 }
 
 
-@pytest.fixture
-def device():
-    with Emulated().selected():
-        yield Emulated()
-
-
-def plan_on(device, card, hidden, dtype="float16", steps=100, batch=16, **options):
-    with device.on(device.emulator.Card(**CARDS[card])):
-        return device.plan(steps, batch, hidden, hidden, dtype=dtype, settle=False, **options)
+def plan_on(emulated, card, hidden, dtype="float16", steps=100, batch=16, **options):
+    with emulated.on(emulated.emulator.Card(**CARDS[card])):
+        return emulated.plan(steps, batch, hidden, hidden, dtype=dtype, settle=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -44,21 +35,21 @@ def plan_on(device, card, hidden, dtype="float16", steps=100, batch=16, **option
         ("RTX 4090", "float16", "block block grid grid grid grid steps"),
     ],
 )
-def test_the_tier_by_hidden_size(device, card, dtype, tiers):
+def test_the_tier_by_hidden_size(emulated, card, dtype, tiers):
     sizes = (18, 128, 200, 512, 650, 1500, 1537)
-    assert [plan_on(device, card, hidden, dtype)["tier"] for hidden in sizes] == tiers.split()
+    assert [plan_on(emulated, card, hidden, dtype)["tier"] for hidden in sizes] == tiers.split()
 
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("tier", [None, "block", "cluster", "grid"])
-def test_every_plan_covers_the_call_and_fits_the_card(device, card, tier):
-    limits = device.emulator.Card(**CARDS[card])
-    device.native.force_tier(tier)
+def test_every_plan_covers_the_call_and_fits_the_card(emulated, card, tier):
+    limits = emulated.emulator.Card(**CARDS[card])
+    emulated.native.force_tier(tier)
     for hidden, batch, directions, dtype, backward in itertools.product(
         (1, 64, 65, 200, 512, 650, 1024, 1536), (1, 2, 9, 20, 257, 10**6), (1, 2),
         ("float16", "float32"), (False, True),
     ):  # fmt: skip
-        plan = plan_on(device, card, hidden, dtype, 100, batch, directions=directions,
+        plan = plan_on(emulated, card, hidden, dtype, 100, batch, directions=directions,
                        backward=backward)  # fmt: skip
         if plan["tier"] == "steps":
             continue
@@ -73,26 +64,29 @@ def test_every_plan_covers_the_call_and_fits_the_card(device, card, tier):
             assert plan["blocks"] <= limits.largest_cluster
 
 
-def test_both_directions_share_a_launch_if_they_fit(device):
-    both, apart = (plan_on(device, "H100", hidden, directions=2) for hidden in (650, 1500))
+def test_both_directions_share_a_launch_if_they_fit(emulated):
+    both, apart = (plan_on(emulated, "H100", hidden, directions=2) for hidden in (650, 1500))
     assert (both["teams"], both["teams_per_launch"]) == (2, 2)
     assert (apart["teams"], apart["teams_per_launch"]) == (2, 1)
 
 
-def test_a_batch_spreads_over_idle_processors(device):
-    assert [plan_on(device, "H100", 64, batch=n)["rows"] for n in (132, 133, 500)] == [1, 2, 4]
+def test_a_batch_spreads_over_idle_processors(emulated):
+    assert [plan_on(emulated, "H100", 64, batch=n)["rows"] for n in (132, 133, 500)] == [1, 2, 4]
 
 
-def test_a_large_batch_of_a_large_model_goes_to_cublas(device):
-    assert plan_on(device, "H100", 1500, batch=256)["tier"] == "steps"
+def test_a_large_batch_of_a_large_model_goes_to_cublas(emulated):
+    assert plan_on(emulated, "H100", 1500, batch=256)["tier"] == "steps"
 
 
-def test_a_single_step_has_its_own_kernel_for_a_small_batch(device):
-    assert plan_on(device, "H100", 640, steps=1, batch=8)["tier"] == "single"
-    assert plan_on(device, "H100", 640, steps=1, batch=512)["tier"] == "steps"
-    assert plan_on(device, "H100, not cooperative", 640, steps=1)["tier"] == "steps"
+def test_a_single_step_has_its_own_kernel_for_a_small_batch(emulated):
+    assert plan_on(emulated, "H100", 640, steps=1, batch=8)["tier"] == "single"
+    assert plan_on(emulated, "H100", 640, steps=1, batch=512)["tier"] == "steps"
+    assert plan_on(emulated, "H100, not cooperative", 640, steps=1)["tier"] == "steps"
 
 
-def test_a_card_older_than_ampere_is_refused(device):
-    with device.on(device.emulator.Card(7, 5)), pytest.raises(RuntimeError, match=r"7\.5.* 8\.0"):
-        device.plan(1, 1, 1, 1)
+def test_a_card_older_than_ampere_is_refused(emulated):
+    with (
+        emulated.on(emulated.emulator.Card(7, 5)),
+        pytest.raises(RuntimeError, match=r"7\.5.* 8\.0"),
+    ):
+        emulated.plan(1, 1, 1, 1)

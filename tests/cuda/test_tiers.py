@@ -1,12 +1,13 @@
 """Each persistent kernel at the sizes it is for, and the trial that it must pass first."""
 
+import ctypes
 import warnings
 
 import numpy as np
 import pytest
 from cases import OPTIONS, Case, draw
 from devices import EPSILON
-from gpu_devices import TIERS, Emulated, Gpu, gpu_params
+from gpu_devices import Emulated, Gpu
 from tester import check, put, run_on, seeds
 
 import fused_lstm as fl
@@ -18,11 +19,13 @@ FORMATS = {
     "tf32": {"dtype": "float32", "precision": "tf32"},
     "float32": {"dtype": "float32"},
 }
-# A hidden size for each tiling: its tier, and the reach that the plan must pick.
-SHORT = [("block", 18, 64), ("block", 128, 128), ("cluster", 200, 256), ("cluster", 300, 512),
-         ("grid", 200, 512), ("grid", 650, 1024), ("grid", 1500, 1536)]  # fmt: skip
-LONG = [("block", 18, 64), ("cluster", 128, 128), ("cluster", 200, 256), ("grid", 200, 256),
-        ("grid", 300, 512), ("grid", 650, 768), ("grid", 1001, 1024)]  # fmt: skip
+# For each tiling, by the bits of its elements: its tier, a hidden size, and the reach to be picked.
+TILINGS = {
+    16: [("block", 18, 64), ("block", 128, 128), ("cluster", 200, 256), ("cluster", 300, 512),
+         ("grid", 200, 512), ("grid", 650, 1024), ("grid", 1500, 1536)],
+    32: [("block", 18, 64), ("cluster", 128, 128), ("cluster", 200, 256), ("grid", 200, 256),
+         ("grid", 300, 512), ("grid", 650, 768), ("grid", 1001, 1024)],
+}  # fmt: skip
 
 
 def tolerance(device, case):
@@ -33,12 +36,6 @@ def tolerance(device, case):
 def plan_of(device, case, backward):
     sizes = case.steps, case.batch, case.input, case.hidden, 1 + case.bidirectional
     return device.plan(*sizes, case.dtype, bool(case.precision), backward)
-
-
-@pytest.fixture(params=gpu_params(TIERS))
-def tier(request):
-    with request.param.selected():
-        yield request.param
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -77,7 +74,7 @@ def tilings(keep=lambda *_: True):
     return [
         (format, *tiling)
         for format in FORMATS
-        for index, tiling in enumerate(SHORT if "16" in format else LONG)
+        for index, tiling in enumerate(TILINGS[16 if "16" in format else 32])
         if keep(format, index)
     ]
 
@@ -103,10 +100,8 @@ def test_every_tiling_emulated(format, name, hidden, reach):
 def test_every_tiling_on_a_card(format, name, hidden, reach):
     device = Gpu(name)
     with device.selected():
-        if (
-            device.plan(3, 1, 5, hidden, dtype=FORMATS[format]["dtype"], settle=False)["tier"]
-            != name
-        ):
+        best = device.plan(3, 1, 5, hidden, dtype=FORMATS[format]["dtype"], settle=False)
+        if best["tier"] != name:
             pytest.skip("too large for this card")
         for batch in (1, 20, 70):
             case = sized(format, hidden, batch, batch < 70)
@@ -141,6 +136,19 @@ def test_a_kernel_that_fails_its_trial_warns_once_and_never_serves(name):
         with warnings.catch_warnings(action="error"):
             check(device, case, backward=True)
         assert plan_of(device, case, False)["tier"] == "steps"
+
+
+@pytest.mark.parametrize(("status", "error"), [(3, MemoryError), (1, RuntimeError)])
+def test_a_trial_does_not_blame_its_kernel_when_cublas_cannot_start(emulated, status, error):
+    refusal = ctypes.c_int.in_dll(emulated.emulator.library(), "emulator_cublas_start_status")
+    with emulated.on(emulated.emulator.Card(processors=10 + status)):
+        refusal.value = status
+        try:
+            with pytest.raises(error, match="cuBLAS could not start"):
+                plan_of(emulated, Case(), False)
+        finally:
+            refusal.value = 0
+        assert plan_of(emulated, Case(), False)["tier"] == "block"
 
 
 @pytest.mark.emulated

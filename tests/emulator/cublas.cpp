@@ -6,8 +6,7 @@
 #include "cuda/device.h"
 
 using namespace fl::cublas;
-using fl::cuda::BFloat16;
-using fl::cuda::Half;
+using fl::cuda::with_type;
 
 struct fl::cublas::Opaque {
   int device = 0;
@@ -17,25 +16,24 @@ struct fl::cublas::Opaque {
 
 namespace {
 
-template <class Function>
-void with_type(DataType type, Function function) {
-  if (type == kFloat64) return function(double{});
-  if (type == kFloat16) return function(Half{});
-  if (type == kBFloat16) return function(BFloat16{});
-  function(float{});
+fl::DType dtype_of(DataType type) {
+  return type == kFloat64    ? fl::DType::kFloat64
+         : type == kFloat16  ? fl::DType::kFloat16
+         : type == kBFloat16 ? fl::DType::kBFloat16
+                             : fl::DType::kFloat32;
 }
 
 struct Operand {
   // Stored column-major, with `rows` rows.
   bool is_valid(int rows) const {
-    const int size = type == kFloat64 ? 8 : type == kFloat32 ? 4 : 2;
+    const int size = size_of(dtype_of(type));
     return data && stride >= std::max(rows, 1) && reinterpret_cast<uintptr_t>(data) % size == 0;
   }
 
   // Element (i, j) of the result is at i * columns + j.
   std::vector<double> read(int rows, int columns, bool transposed, bool tf32 = false) const {
     std::vector<double> values(size_t{1} * rows * columns);
-    with_type(type, [&]<class T>(T) {
+    with_type(dtype_of(type), [&]<class T>(T) {
       for (int64_t i = 0; i < rows; ++i)
         for (int64_t j = 0; j < columns; ++j) {
           const double value = fl::cuda::widen(
@@ -70,7 +68,10 @@ SetMathMode cublasSetMathMode;
 GetStatusString cublasGetStatusString;
 GemmEx cublasGemmEx;
 
+Status emulator_cublas_start_status = kSuccess;  // A test may set a failure.
+
 Status cublasCreate_v2(Handle* handle) {
+  if (emulator_cublas_start_status != kSuccess) return emulator_cublas_start_status;
   *handle = new Opaque;
   cudaGetDevice(&(*handle)->device);
   return kSuccess;
@@ -117,7 +118,7 @@ Status cublasGemmEx(Handle handle, Operation op_a, Operation op_b, int m, int n,
     const bool tf32 = compute == kComputeTf32;
     const std::vector<double> left = a.read(m, k, op_a == kTransposed, tf32);
     const std::vector<double> right = b.read(n, k, op_b == kPlain, tf32);
-    with_type(c_type, [&]<class T>(T) {
+    with_type(dtype_of(c_type), [&]<class T>(T) {
       for (int64_t j = 0; j < n; ++j)
         for (int64_t i = 0; i < m; ++i) {
           double sum = 0;

@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/validate.h"
-#include "cuda/layer.h"
+#include "cuda/tape.h"
 #include "cuda/trial.h"
 #include "cuda/walk.h"
 

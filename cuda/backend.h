@@ -4,6 +4,7 @@
 
 #include "cuda/embedding.h"
 #include "cuda/plan.h"
+#include "cuda/table_gradient.h"
 
 namespace fl::cuda {
 

@@ -1,8 +1,8 @@
 #include "cuda/biases.h"
-#include "cuda/embedding.h"
 #include "cuda/input.h"
 #include "cuda/persistent/persistent.h"
 #include "cuda/steps.h"
+#include "cuda/table_gradient.h"
 #include "cuda/walk.h"
 
 namespace fl::cuda {
@@ -59,19 +59,20 @@ void run(Context& context, const Backward& call, const Plan& plan) {
   const Tape tape(call, call.tape);
   const Storage storage(context, call);
   Products products(context, call.tf32);
-  InputStage stage(context, call,
-                   /*zero_padding=*/!call.dweights.empty() && (call.lengths || call.mask));
+  std::optional<InputStage> stage;  // Only the weights' gradient reads the input.
+  if (!call.dweights.empty())
+    stage.emplace(context, call, /*zero_padding=*/call.lengths || call.mask);
   InputGradient input_gradient(context, products, call);
   const auto run_with = [&](auto steps) {
     for (int64_t index = call.weights.sizes.layers - 1; index >= 0; --index) {
       const BackwardLayer layer = layer_of(call, index, marking.marks, tape, storage);
       const Input input(call, layer, index ? tape.output(index - 1) : nullptr);
       steps.run(layer);
-      if (!call.dweights.empty()) {
+      if (stage) {
         const auto dweights = weights_of(call.dweights, layer);
         for (int d = 0; d < layer.directions; ++d) {
           const Factor dgates = transposed(layer.dgates_of(d));
-          products.assign(dweights[d].w_ih, dgates, stage.matrix(layer, input, d));
+          products.assign(dweights[d].w_ih, dgates, stage->matrix(layer, input, d));
           products.assign(dweights[d].w_hh, dgates,
                           layer.matrix(layer.records[d].h_before, layer.output, layer.dtype));
         }
@@ -85,9 +86,8 @@ void run(Context& context, const Backward& call, const Plan& plan) {
                     : run_with(BackwardSteps(context, products, call));
 
   if (call.dtable)
-    write_table_gradient(context, call.tokens,
-                         {marking.marks, Indices(call.slots), call.dropout.step_offset}, storage.dx,
-                         call.dtable);
+    write_table_gradient(context, call.tokens, marking.timeline, call.dropout.step_offset,
+                         storage.dx, call.dtable);
 }
 
 }  // namespace fl::cuda

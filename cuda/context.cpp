@@ -121,9 +121,9 @@ bool Context::capturing() const {
   return status != cudaStreamCaptureStatusNone;
 }
 
-void* Context::allocate(int64_t count, DType dtype) {
+void* Context::allocate_bytes(int64_t count, int64_t size) {
   int64_t bytes;
-  if (__builtin_mul_overflow(count, int64_t{size_of(dtype)}, &bytes))
+  if (__builtin_mul_overflow(count, size, &bytes))
     fail(Fault::kMemory, "the call needs ", count,
          " elements of scratch memory, which is too many");
   return bytes ? caller_.allocate(bytes) : nullptr;

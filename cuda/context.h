@@ -63,11 +63,11 @@ class Context {
   bool capturing() const;
 
   // Null for no elements.
-  void* allocate(int64_t count, DType dtype);
+  void* allocate(int64_t count, DType dtype) { return allocate_bytes(count, size_of(dtype)); }
 
   template <class T>
   T* allocate(int64_t count) {
-    return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T)), DType::kUInt8));
+    return static_cast<T*>(allocate_bytes(count, sizeof(T)));
   }
 
   // These two wait for the stream. Nothing else in the back end does.
@@ -94,6 +94,7 @@ class Context {
   }
 
  private:
+  void* allocate_bytes(int64_t count, int64_t size);
   void copy_to_host(void* target, const void* source, size_t bytes);
 
   Card card_;

@@ -68,11 +68,6 @@ bool is_transformed(const Lstm& call, int64_t layer) {
                    : call.tokens || call.static_features() > 0;
 }
 
-int64_t largest_input(const Lstm& call) {
-  const Sizes& sizes = call.weights.sizes;
-  return call.steps * call.batch * std::max(sizes.input, sizes.input_of(sizes.layers - 1));
-}
-
 }  // namespace
 
 Input::Input(const Lstm& call, const Layer& layer, void* below) {
@@ -93,7 +88,8 @@ InputStage::InputStage(Context& context, const Lstm& call, bool zero_padding)
     x_ =
         Matrix::of(Array(call.x), call.steps, call.batch, call.step_features(), call.weights.dtype);
   if (!x_ || is_transformed(call, call.weights.sizes.layers - 1))
-    scratch_ = context.allocate(largest_input(call), call.weights.dtype);
+    scratch_ = context.allocate(call.steps * call.batch * widest_input(call.weights.sizes),
+                                call.weights.dtype);
 }
 
 Matrix InputStage::matrix(const Layer& layer, const Input& input, int direction) {
@@ -125,9 +121,11 @@ void InputGradient::write(const BackwardLayer& layer, const Input& input, const 
     return;
   }
 
-  const DType wide = widened(layer.dtype);
-  if (!scratch_) scratch_ = context_.allocate(layer.directions * largest_input(call_), wide);
   const int64_t tokens = layer.tokens();
+  const DType wide = widened(layer.dtype);
+  if (!scratch_)
+    scratch_ =
+        context_.allocate(layer.directions * tokens * widest_input(call_.weights.sizes), wide);
   for (int d = 0; d < layer.directions; ++d)
     products_.assign(
         layer.matrix(advanced(scratch_, d * tokens * input.features, wide), input.features, wide),

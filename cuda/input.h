@@ -2,9 +2,14 @@
 #pragma once
 
 #include "cuda/layer.h"
+#include "cuda/products.h"
 #include "cuda/words.h"
 
 namespace fl::cuda {
+
+inline int64_t widest_input(const Sizes& sizes) {
+  return std::max(sizes.input, sizes.input_of(sizes.layers - 1));
+}
 
 // x, tokens or the layer below, then the static features; all before dropout.
 struct Input {

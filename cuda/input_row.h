@@ -12,12 +12,10 @@ class InputMask {
  public:
   FL_DEVICE InputMask(const Layer& layer, int direction, int t, int row) : layer_(layer) {
     const Dropout& dropout = layer.dropout;
-    if (dropout.input)
-      input_key_ = mask_key(dropout.seed.get(), Purpose::kInput, layer.cell(direction),
-                            layer.stream(row), 0);
+    if (dropout.input) input_key_ = layer.mask_key(Purpose::kInput, layer.cell(direction), row, 0);
     if (between_layers())
-      between_key_ = mask_key(dropout.seed.get(), Purpose::kBetweenLayers, layer.index - 1,
-                              layer.stream(row), dropout.step_offset + t);
+      between_key_ =
+          layer.mask_key(Purpose::kBetweenLayers, layer.index - 1, row, dropout.step_offset + t);
   }
 
   FL_DEVICE Number operator()(Number x, int column) const {

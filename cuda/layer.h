@@ -3,32 +3,9 @@
 
 #include "cuda/marks.h"
 #include "cuda/matrix.h"
+#include "cuda/tape.h"
 
 namespace fl::cuda {
-
-// One direction's part of the tape: dense matrices of [steps * batch] rows.
-struct Record {
-  void* gates = nullptr;     // Real [4 * hidden]: first the input's product, then the activations.
-  void* c_before = nullptr;  // Real [hidden]. This and the next are null if nothing is recorded.
-  void* h_before = nullptr;  // T [output], as the gates saw it; zeros at steps that are not active.
-};
-
-// Where a call's tape keeps each matrix. They are padded so that each can start 16-byte aligned.
-class Tape {
- public:
-  static int64_t width(const Sizes& sizes);
-
-  Tape(const Lstm& call, const View& tape);
-  Record record(int64_t layer, int64_t direction) const;
-  void* output(int64_t layer) const;  // T [width], for every layer but the last.
-
- private:
-  void* matrix(int64_t columns_before, int64_t matrices_before) const;
-
-  Sizes sizes_;
-  int64_t rows_;
-  const View& tape_;
-};
 
 struct Layer {
   Layer(const Lstm& call, int64_t index, Marks marks);
@@ -41,6 +18,11 @@ struct Layer {
   FL_INLINE int64_t token(int t, int row) const { return int64_t{t} * batch + row; }
   FL_INLINE int64_t stream(int row) const { return slots ? slots(row) : row; }
   FL_INLINE int64_t cell(int direction) const { return int64_t{index} * directions + direction; }
+
+  // Names a row of dropout draws, as core/masks.h lays them out.
+  FL_INLINE uint64_t mask_key(Purpose purpose, int64_t place, int row, uint64_t counter) const {
+    return fl::mask_key(dropout.seed.get(), purpose, place, stream(row), counter);
+  }
 
   // A matrix with a row for every token.
   Matrix matrix(void* data, int64_t columns, DType type) const {

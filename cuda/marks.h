@@ -1,5 +1,4 @@
-// Lengths, masks, resets and the verdict on a row's indices, boiled down to one byte per step and
-// row.
+// Lengths, masks, resets and the verdict on a row's indices, as one byte per step and row.
 #pragma once
 
 #include <algorithm>

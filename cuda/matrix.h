@@ -1,11 +1,10 @@
-// Dense matrices on the device, and their products through cuBLAS.
+// Dense matrices on the device.
 #pragma once
 
 #include <optional>
 
 #include "core/arguments.h"
 #include "cuda/context.h"
-#include "cuda/cublas_abi.h"
 
 namespace fl::cuda {
 
@@ -36,15 +35,6 @@ struct Matrix {
   DType dtype = DType::kFloat32;
 };
 
-// A factor of a product.
-struct Factor {
-  Factor(const Matrix& matrix, bool transposed = false) : matrix(matrix), transposed(transposed) {}
-  Matrix matrix;
-  bool transposed;
-};
-
-inline Factor transposed(const Matrix& matrix) { return {matrix, true}; }
-
 // Copies between two-axis arrays of one dtype. An absent source is zeros.
 void copy(Context& context, const Array& source, const Array& target, int64_t rows, int64_t columns,
           DType dtype);
@@ -52,30 +42,5 @@ void copy(Context& context, const Array& source, const Array& target, int64_t ro
 // One array of every cell: itself if it is a matrix, or else a copy that is. Empty if it is absent.
 std::vector<Matrix> matrices_of(Context& context, const Weights& weights,
                                 View CellWeights::* array);
-
-// `path` is that of a cuBLAS library. Needed once, before the first product.
-void load_cublas(const std::string& path);
-
-// Borrows a cuBLAS handle for as long as it lives.
-class Products {
- public:
-  Products(Context& context, bool tf32);
-  Products(const Products&) = delete;
-  ~Products();
-
-  // c = a b, or c += a b. The factors share a dtype, and c has that or the widened one.
-  void assign(const Matrix& c, const Factor& a, const Factor& b) { multiply(c, a, b, false); }
-  void add(const Matrix& c, const Factor& a, const Factor& b) { multiply(c, a, b, true); }
-
-  // c = a b, whatever the strides of c.
-  void assign(const View& c, const Factor& a, const Factor& b);
-
- private:
-  void multiply(const Matrix& c, const Factor& a, const Factor& b, bool add);
-
-  Context& context_;
-  bool tf32_;
-  cublas::Handle handle_;
-};
 
 }  // namespace fl::cuda

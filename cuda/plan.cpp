@@ -13,7 +13,7 @@ namespace {
 constexpr const char* kTierNames[] = {"steps", "single", "block", "cluster", "grid"};
 
 // The cost model, in microseconds. These are estimates for an H100 that no card has confirmed;
-// `bench/gpu_check.py` prints each estimate beside the time that it measures.
+// `bench/gpu_check.py` records each estimate beside the time that it measures.
 constexpr double kLaunch = 3;         // A short kernel, as the host or the device sets the pace.
 constexpr double kLibraryLaunch = 5;  // The same through cuBLAS.
 constexpr double kCell = 0.3;         // A persistent step's barrier and cell equations.
@@ -40,7 +40,7 @@ Plan steps_plan(const Card& card, const Problem& problem) {
 double persistent_step(const Plan& plan) {
   const Tiling& tiling = kTilings[plan.tiling];
   const Problem& problem = plan.problem;
-  const double mmas = Product(tiling, problem.pass).packets_per_thread() * kWarps *
+  const double mmas = BlockProduct(tiling, problem.pass).packets_per_thread() * kWarps *
                       ceil_div(plan.team.rows, kTileBatch) *
                       (problem.format() == Format::kFloat32 ? 3 : 1);
   if (plan.tier == Tier::kBlock) return kCell + mmas / kMmas;

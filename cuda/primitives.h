@@ -14,8 +14,7 @@
 #define FL_PRAGMA(text) _Pragma(#text)
 #define FL_UNROLL(...) FL_PRAGMA(unroll __VA_ARGS__)
 
-// Cluster instructions do not assemble for older cards. The host never launches their kernels
-// there.
+// Cluster instructions do not assemble before sm_90, where the host never launches their kernels.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 #define FL_CLUSTER_ASM(...) __trap()
 #else
@@ -104,8 +103,7 @@ FL_DEVICE void wait_for_count(const uint32_t* counter, uint32_t target) {
   } while (static_cast<int32_t>(count - target) < 0);  // Counts may wrap.
 }
 
-// An mbarrier whose phase ends when one thread has said how many bytes to expect, and they have
-// come.
+// An mbarrier whose phase ends once one thread has announced some bytes and they have all come.
 
 FL_DEVICE void init_barrier(uint64_t* barrier) {
   FL_CLUSTER_ASM(

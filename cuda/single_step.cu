@@ -3,8 +3,8 @@
 #include "cuda/single_step.h"
 
 #include "cuda/input_row.h"
-#include "cuda/lanes.h"
 #include "cuda/mark_rows.h"
+#include "cuda/unit.h"
 
 namespace fl::cuda {
 namespace {
@@ -56,10 +56,10 @@ FL_DEVICE void multiply_rows(const Step& p, int direction, int first_row, int ro
   if (const int row = warp_index(); row < rows)
     gather_input(layer, p.input, direction, 0, first_row + row, operands + row * stride);
   for (int i = thread_index(); i < rows * output; i += kThreads) {
-    const int row = i / output, unit = i % output;
-    const ForwardLane<T> lane(layer, {direction, first_row + row, unit});
-    operands[row * stride + features + unit] =
-        lane.operand(lane.initial_h(), lane.recurrent_scale());
+    const int row = i / output, column = i % output;
+    const ForwardUnit<T> unit(layer, {direction, first_row + row, column});
+    operands[row * stride + features + column] =
+        unit.operand(unit.initial_h(), unit.recurrent_scale());
   }
   sync_block();
 
@@ -83,11 +83,11 @@ FL_DEVICE void multiply_rows(const Step& p, int direction, int first_row, int ro
 }
 
 template <class T>
-FL_DEVICE void advance_output(const ForwardLane<T>& lane, Real<T> fresh) {
-  const Mark mark = lane.mark(0);
-  Real<T> h = lane.begin_h();
-  lane.write(0, mark, lane.advance_h(0, mark, fresh, lane.recurrent_scale(), h));
-  lane.end_h(h);
+FL_DEVICE void advance_output(const ForwardUnit<T>& unit, Real<T> fresh) {
+  const Mark mark = unit.mark(0);
+  Real<T> h = unit.begin_h();
+  unit.write(0, mark, unit.advance_h(0, mark, fresh, unit.recurrent_scale(), h));
+  unit.end_h(h);
 }
 
 template <class T>
@@ -105,13 +105,13 @@ FL_RESIDENT_KERNEL void single_step_kernel(FL_PARAMETER(Step) p) {
   const int64_t sequences = int64_t{layer.directions} * layer.batch;
   T* const unprojected = static_cast<T*>(p.unprojected);
   each_by_thread(sequences * layer.hidden, [&](int64_t i) {
-    const ForwardLane<T> lane(layer, place_of(i, layer, layer.hidden));
-    const auto [product, mark] = lane.fetch(0);
-    Real<T> c = lane.begin_c();
-    const auto cell = lane.advance_c(0, mark, product + lane.biases(), c);
-    lane.write(0, cell);
-    lane.end_c(c);
-    if (!unprojected) return advance_output(lane, cell.fresh);
+    const ForwardUnit<T> unit(layer, place_of(i, layer, layer.hidden));
+    const auto [product, mark] = unit.fetch(0);
+    Real<T> c = unit.begin_c();
+    const auto cell = unit.advance_c(0, mark, product + unit.biases(), c);
+    unit.write(0, cell);
+    unit.end_c(c);
+    if (!unprojected) return advance_output(unit, cell.fresh);
     unprojected[i] = narrow<T>(cell.fresh);
   });
   if (!unprojected) return;
@@ -125,7 +125,7 @@ FL_RESIDENT_KERNEL void single_step_kernel(FL_PARAMETER(Step) p) {
     for (int k = lane_index(); k < layer.hidden; k += kWarpSize)
       sum += widen(p.w_hr[at.direction].at<T>(at.unit, k)) * widen(row[k]);
     sum = warp_sum(sum);
-    if (lane_index() == 0) advance_output(ForwardLane<T>(layer, at), sum);
+    if (lane_index() == 0) advance_output(ForwardUnit<T>(layer, at), sum);
   });
 }
 
@@ -136,7 +136,7 @@ auto kernel_for(DType dtype) {
 }  // namespace
 
 Grid single_step_grid(Context& context, const Sizes& sizes, DType dtype, int64_t batch) {
-  const int64_t depth = std::max(sizes.input, sizes.input_of(sizes.layers - 1)) + sizes.output();
+  const int64_t depth = widest_input(sizes) + sizes.output();
   const int64_t bytes = std::min<int64_t>(batch, kRows) * depth * size_of(dtype);
   if (bytes > context.card().shared_bytes) return {};
   Grid grid{.shared_bytes = static_cast<int>(bytes), .cooperative = true};

@@ -1,5 +1,5 @@
-#include "cuda/lanes.h"
 #include "cuda/steps.h"
+#include "cuda/unit.h"
 
 namespace fl::cuda {
 namespace {
@@ -22,7 +22,7 @@ FL_INLINE int units_of(const Layer& layer, Sides sides) {
   return sides == kCellSide ? layer.hidden : layer.output;
 }
 
-FL_INLINE int64_t lanes_of(const Layer& layer, Sides sides) {
+FL_INLINE int64_t threads_of(const Layer& layer, Sides sides) {
   return int64_t{layer.directions} * layer.batch * units_of(layer, sides);
 }
 
@@ -35,33 +35,33 @@ template <class T>
 FL_KERNEL void forward_step_kernel(FL_PARAMETER(ForwardStep) p) {
   using Number = Real<T>;
   const bool begins = p.step < 0, ends = p.step == p.layer.steps - 1;
-  each_by_thread(lanes_of(p.layer, p.sides), [&](int64_t i) {
-    const ForwardLane<T> lane(p.layer, place_of(i, p.layer, units_of(p.layer, p.sides)));
-    const int t = lane.time_of(p.step);
+  each_by_thread(threads_of(p.layer, p.sides), [&](int64_t i) {
+    const ForwardUnit<T> unit(p.layer, place_of(i, p.layer, units_of(p.layer, p.sides)));
+    const int t = unit.time_of(p.step);
     Number fresh = 0;
     if (p.sides & kCellSide) {
-      Number c = begins ? lane.begin_c() : element<Number>(p.scratch.c, i);
+      Number c = begins ? unit.begin_c() : element<Number>(p.scratch.c, i);
       if (!begins) {
-        const auto [product, mark] = lane.fetch(t);
-        const auto step = lane.advance_c(t, mark, product + lane.biases(), c);
-        lane.write(t, step);
+        const auto [product, mark] = unit.fetch(t);
+        const auto step = unit.advance_c(t, mark, product + unit.biases(), c);
+        unit.write(t, step);
         fresh = step.fresh;
       }
       element<Number>(p.scratch.c, i) = c;
       if (p.sides == kCellSide) element<T>(p.scratch.unprojected, i) = narrow<T>(fresh);
-      if (ends) lane.end_c(c);
+      if (ends) unit.end_c(c);
     }
     if (p.sides & kOutputSide) {
-      const Number scale = lane.recurrent_scale();
-      Number h = begins ? lane.begin_h() : element<Number>(p.scratch.h, i);
+      const Number scale = unit.recurrent_scale();
+      Number h = begins ? unit.begin_h() : element<Number>(p.scratch.h, i);
       if (!begins) {
         if (p.sides == kOutputSide) fresh = element<Number>(p.scratch.projected, i);
-        const Mark mark = lane.mark(t);
-        lane.write(t, mark, lane.advance_h(t, mark, fresh, scale, h));
+        const Mark mark = unit.mark(t);
+        unit.write(t, mark, unit.advance_h(t, mark, fresh, scale, h));
       }
       element<Number>(p.scratch.h, i) = h;
-      element<T>(p.scratch.operand, i) = lane.operand(h, scale);
-      if (ends) lane.end_h(h);
+      element<T>(p.scratch.operand, i) = unit.operand(h, scale);
+      if (ends) unit.end_h(h);
     }
   });
 }
@@ -69,42 +69,42 @@ FL_KERNEL void forward_step_kernel(FL_PARAMETER(ForwardStep) p) {
 template <class T>
 FL_KERNEL void backward_step_kernel(FL_PARAMETER(BackwardStep) p) {
   using Number = Real<T>;
-  using Lane = BackwardLane<T>;
+  using Unit = BackwardUnit<T>;
   const bool begins = p.step == p.layer.steps - 1, ends = p.step < 0;
   const int units = units_of(p.layer, p.sides);
-  each_by_thread(lanes_of(p.layer, p.sides), [&](int64_t i) {
+  each_by_thread(threads_of(p.layer, p.sides), [&](int64_t i) {
     const Place at = place_of(i, p.layer, units);
-    const Lane lane(p.layer, at);
-    const int t = lane.time_of(p.step);
+    const Unit unit(p.layer, at);
+    const int t = unit.time_of(p.step);
     const int64_t in_sequence =
         (at.direction * p.layer.tokens() + p.layer.token(t, at.row)) * units + at.unit;
     Number dfresh = 0;
     if (p.sides & kOutputSide) {
-      auto& saved = static_cast<typename Lane::OutputCarry*>(p.scratch.output_carries)[i];
-      auto carry = begins ? lane.begin_h() : saved;
+      auto& saved = static_cast<typename Unit::OutputCarry*>(p.scratch.output_carries)[i];
+      auto carry = begins ? unit.begin_h() : saved;
       if (!begins)
-        carry.dh += masked(element<Number>(p.scratch.drecurrent, i), lane.recurrent_scale());
+        carry.dh += masked(element<Number>(p.scratch.drecurrent, i), unit.recurrent_scale());
       if (ends) {
-        lane.end_h(carry);
+        unit.end_h(carry);
       } else {
-        dfresh = lane.retreat_h(t, lane.mark(t), lane.fetch_dy(t), carry);
+        dfresh = unit.retreat_h(t, unit.mark(t), unit.fetch_dy(t), carry);
         if (p.sides == kOutputSide)
           element<T>(p.scratch.dprojected, in_sequence) = narrow<T>(dfresh);
         saved = carry;
       }
     }
     if (p.sides & kCellSide) {
-      auto& saved = static_cast<typename Lane::CellCarry*>(p.scratch.cell_carries)[i];
-      auto carry = begins ? lane.begin_c() : saved;
-      if (ends) return lane.end_c(carry);
-      const Mark mark = lane.mark(t);
-      const auto fetched = lane.fetch(t);
+      auto& saved = static_cast<typename Unit::CellCarry*>(p.scratch.cell_carries)[i];
+      auto carry = begins ? unit.begin_c() : saved;
+      if (ends) return unit.end_c(carry);
+      const Mark mark = unit.mark(t);
+      const auto fetched = unit.fetch(t);
       if (p.sides == kCellSide) {
         dfresh = element<Number>(p.scratch.dunprojected, i);
         element<T>(p.scratch.unprojected, in_sequence) =
-            narrow<T>(mark.active() ? Lane::Equations::output(fetched.gates, fetched.c_before) : 0);
+            narrow<T>(mark.active() ? Unit::Equations::output(fetched.gates, fetched.c_before) : 0);
       }
-      lane.retreat_c(t, mark, fetched, dfresh, carry);
+      unit.retreat_c(t, mark, fetched, dfresh, carry);
       saved = carry;
     }
   });
@@ -144,7 +144,7 @@ void ForwardSteps::run(const ForwardLayer& layer) {
   const auto kernel = with_type(layer.dtype, []<class T>(T) { return forward_step_kernel<T>; });
   for (int step = -1; step < layer.steps; ++step) {
     const auto launch = [&](Sides sides) {
-      context_.launch(kernel, context_.covering(lanes_of(layer, sides)),
+      context_.launch(kernel, context_.covering(threads_of(layer, sides)),
                       ForwardStep{layer, scratch_, step, sides});
     };
     for (int d = 0; d < layer.directions && step >= 0; ++d)
@@ -169,9 +169,9 @@ BackwardSteps::BackwardSteps(Context& context, Products& products, const Backwar
   const DType dtype = call.weights.dtype, wide = widened(dtype);
   const int64_t rows = sizes.directions * call.batch;
   with_type(dtype, [&]<class T>(T) {
-    using Lane = BackwardLane<T>;
-    scratch_.output_carries = context.allocate<typename Lane::OutputCarry>(rows * sizes.output());
-    scratch_.cell_carries = context.allocate<typename Lane::CellCarry>(rows * sizes.hidden);
+    using Unit = BackwardUnit<T>;
+    scratch_.output_carries = context.allocate<typename Unit::OutputCarry>(rows * sizes.output());
+    scratch_.cell_carries = context.allocate<typename Unit::CellCarry>(rows * sizes.hidden);
   });
   scratch_.drecurrent = Matrix::allocate(context, rows, sizes.output(), wide);
   if (!sizes.projection) return;
@@ -185,7 +185,7 @@ void BackwardSteps::run(const BackwardLayer& layer) {
   const auto kernel = with_type(layer.dtype, []<class T>(T) { return backward_step_kernel<T>; });
   for (int step = layer.steps - 1; step >= -1; --step) {
     const auto launch = [&](Sides sides) {
-      context_.launch(kernel, context_.covering(lanes_of(layer, sides)),
+      context_.launch(kernel, context_.covering(threads_of(layer, sides)),
                       BackwardStep{layer, scratch_, step, sides});
     };
     if (projects) {

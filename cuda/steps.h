@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/layer.h"
+#include "cuda/products.h"
 
 namespace fl::cuda {
 

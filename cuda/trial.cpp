@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "core/error.h"
-#include "cuda/layer.h"
+#include "cuda/tape.h"
 #include "cuda/trial_kernels.h"
 #include "cuda/walk.h"
 

@@ -1,8 +1,6 @@
 // fused_lstm._cpu
 #include <pybind11/numpy.h>
 
-#include <optional>
-
 #include "bindings/gil.h"
 #include "bindings/operations.h"
 #include "cpu/backend.h"
@@ -12,8 +10,7 @@ namespace {
 
 // Runs Python's signal handlers from inside a long call, and throws what they raise.
 void poll_signals() {
-  std::optional<py::gil_scoped_acquire> gil;
-  acquire_or_park([&] { gil.emplace(); });
+  const WithGil gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 

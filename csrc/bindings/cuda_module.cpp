@@ -2,7 +2,7 @@
 #include "bindings/gil.h"
 #include "bindings/operations.h"
 #include "cuda/backend.h"
-#include "cuda/matrix.h"
+#include "cuda/products.h"
 
 namespace fl::bindings {
 namespace {
@@ -64,6 +64,7 @@ class CudaBackend final : cuda::Caller {
       fail(Fault::kValue, "the arrays must be on ", runtime_device(), ", got ", device);
     const auto stream = reinterpret_cast<cudaStream_t>(runtime_.attr("stream").cast<uintptr_t>());
     const bool foreign = runtime_.attr("foreign").cast<bool>();
+    checks_indices_ = runtime_.attr("checks_indices").cast<bool>();
     const WithoutGil released;
     cuda::Context context(device, stream, *this);
     work(context);
@@ -75,23 +76,21 @@ class CudaBackend final : cuda::Caller {
 
  private:
   void* allocate(int64_t bytes) override {
-    py::gil_scoped_acquire gil;
+    const WithGil gil;
     return intake_.empty("scratch memory", {bytes}, DType::kUInt8).data;
   }
 
-  bool checks_indices() override {
-    py::gil_scoped_acquire gil;
-    return runtime_.attr("checks_indices").cast<bool>();
-  }
+  bool checks_indices() override { return checks_indices_; }
 
   void warn(const std::string& message) override {
-    py::gil_scoped_acquire gil;
+    const WithGil gil;
     if (PyErr_WarnFormat(PyExc_RuntimeWarning, 1, "fused_lstm: %s", message.c_str()) != 0)
       throw py::error_already_set();
   }
 
   Intake& intake_;
   py::handle runtime_;
+  bool checks_indices_ = true;
   const Packed* packed_ = nullptr;
   std::vector<CellWeights> packed_cells_;
 };

@@ -4,6 +4,8 @@
 #include <pybind11/pybind11.h>
 #include <unistd.h>
 
+#include <optional>
+
 namespace fl::bindings {
 
 // Before 3.14, Python ends a thread that asks for the GIL during shutdown by unwinding it, which
@@ -30,6 +32,17 @@ class WithoutGil {
 
  private:
   PyThreadState* thread_ = PyEval_SaveThread();
+};
+
+// For a moment inside a WithoutGil.
+class WithGil {
+ public:
+  WithGil() {
+    acquire_or_park([this] { gil_.emplace(); });
+  }
+
+ private:
+  std::optional<pybind11::gil_scoped_acquire> gil_;
 };
 
 }  // namespace fl::bindings

@@ -70,7 +70,7 @@ class Seat {
   const int row, unit;
 
  protected:
-  static constexpr int kSplits = Product(kTiling, kPass).splits;
+  static constexpr int kSplits = BlockProduct(kTiling, kPass).splits;
 
   static FL_DEVICE Packet* shared() { return reinterpret_cast<Packet*>(shared_memory()); }
 
@@ -125,7 +125,7 @@ class Handover<kTiling, kPass, Tier::kCluster> : public Seat<kTiling, kPass> {
 
   FL_DEVICE explicit Handover(const Teams& teams) : Base(teams) {
     if (thread_index() < 2) init_barrier(barrier(thread_index()));
-    sync_cluster();
+    sync_cluster();  // No peer may send before the barriers are ready and the operands cleared.
   }
 
   // The warp turns its row into packets, and each lane sends one of them to some of the blocks.
@@ -171,6 +171,7 @@ class Handover<kTiling, kPass, Tier::kCluster> : public Seat<kTiling, kPass> {
     return reinterpret_cast<uint64_t*>(Base::shared()) + step % 2;
   }
 
+  // Bytes may land before they are expected: the phase cannot end until thread 0 has arrived.
   static FL_DEVICE void receive(int step, int packets) {
     if (thread_index() == 0) expect_bytes(barrier(step), packets * sizeof(Packet));
     wait_for_phase(barrier(step), step / 2 % 2);
@@ -178,8 +179,7 @@ class Handover<kTiling, kPass, Tier::kCluster> : public Seat<kTiling, kPass> {
   }
 };
 
-// Blocks of a cooperative grid: a mailbox in global memory, and a counter of those that have
-// posted.
+// Blocks of a cooperative grid: a mailbox in global memory, and a count of those that have posted.
 template <Tiling kTiling, Pass kPass>
 class Handover<kTiling, kPass, Tier::kGrid> : public Seat<kTiling, kPass> {
   using Base = Seat<kTiling, kPass>;

@@ -3,9 +3,9 @@
 
 #include <utility>
 
-#include "cuda/lanes.h"
 #include "cuda/persistent/handover.h"
 #include "cuda/persistent/tile.h"
+#include "cuda/unit.h"
 
 namespace fl::cuda {
 
@@ -30,99 +30,102 @@ struct Assignment {
 template <Format kFormat, int kTilingIndex>
 FL_RESIDENT_KERNEL void persistent_forward(FL_PARAMETER(Persistent<ForwardLayer>) p) {
   using T = ElementOf<kFormat>;
-  using Lane = ForwardLane<T>;
+  using Unit = ForwardUnit<T>;
   constexpr Tiling kTiling = kTilings[kTilingIndex];
   constexpr int kUnits = kTiling.units;
-  const Handover<kTiling, Pass::kForward> team(p.teams);
-  const Assignment mine(p.layer, p.teams, team);
+  const Handover<kTiling, Pass::kForward> handover(p.teams);
+  const Assignment mine(p.layer, p.teams, handover);
   const Tile<kFormat, kTiling, Pass::kForward> tile(p.teams.weights, mine.weight_block);
-  const Lane lane(p.layer, mine.place);
+  const Unit unit(p.layer, mine.place);
 
   float c = 0, h = 0, scale = 0;
   Gates<float> biases{};
-  typename Lane::Fetched next{};
+  typename Unit::Fetched next{};
   if (mine.live) {
-    c = lane.begin_c();
-    h = lane.begin_h();
-    scale = lane.recurrent_scale();
-    biases = lane.biases();
-    next = lane.fetch(lane.time_of(0));
+    c = unit.begin_c();
+    h = unit.begin_h();
+    scale = unit.recurrent_scale();
+    biases = unit.biases();
+    next = unit.fetch(unit.time_of(0));
   }
 
   // Between posting h and gathering it, a thread has time for its stores and its next loads.
-  Packet* const sums = team.sums(0);
-  team.post(0, as_factor<kFormat>(lane.operand(h, scale)));
+  Packet* const sums = handover.sums(0);
+  handover.post(0, as_factor<kFormat>(unit.operand(h, scale)));
   for (int step = 0; step < p.layer.steps; ++step) {
     const bool more = step + 1 < p.layer.steps;
     const auto [product, mark] = next;
-    if (mine.live && more) next = lane.fetch(lane.time_of(step + 1));
+    if (mine.live && more) next = unit.fetch(unit.time_of(step + 1));
 
-    tile.multiply(team.gather(step), team.team, [&](int split, int pair, int quad, Quad partial) {
-      store(team.quad(sums, split, pair, quad), partial);
-    });
+    tile.multiply(handover.gather(step), handover.team,
+                  [&](int split, int pair, int quad, Quad partial) {
+                    store(handover.quad(sums, split, pair, quad), partial);
+                  });
     sync_block();
 
-    const int t = lane.time_of(step);
-    typename Lane::CellStep cell{};
-    typename Lane::OutputStep output{};
+    const int t = unit.time_of(step);
+    typename Unit::CellStep cell{};
+    typename Unit::OutputStep output{};
     if (mine.live) {
-      const auto total = [&](int gate) { return team.total(sums, gate * kUnits + team.unit); };
+      const auto total = [&](int gate) {
+        return handover.total(sums, gate * kUnits + handover.unit);
+      };
       const Gates<float> recurrent{total(0), total(1), total(2), total(3)};
-      cell = lane.advance_c(t, mark, product + biases + recurrent, c);
-      output = lane.advance_h(t, mark, cell.fresh, scale, h);
+      cell = unit.advance_c(t, mark, product + biases + recurrent, c);
+      output = unit.advance_h(t, mark, cell.fresh, scale, h);
     }
-    if (more) team.post(step + 1, as_factor<kFormat>(lane.operand(h, scale)));
+    if (more) handover.post(step + 1, as_factor<kFormat>(unit.operand(h, scale)));
     if (mine.live) {
-      lane.write(t, cell);
-      lane.write(t, mark, output);
+      unit.write(t, cell);
+      unit.write(t, mark, output);
     }
   }
 
   if (mine.live) {
-    lane.end_c(c);
-    lane.end_h(h);
+    unit.end_c(c);
+    unit.end_h(h);
   }
-  team.leave();
+  handover.leave();
 }
 
 template <Format kFormat, int kTilingIndex>
 FL_RESIDENT_KERNEL void persistent_backward(FL_PARAMETER(Persistent<BackwardLayer>) p) {
   using T = ElementOf<kFormat>;
-  using Lane = BackwardLane<T>;
+  using Unit = BackwardUnit<T>;
   constexpr Tiling kTiling = kTilings[kTilingIndex];
   constexpr int kUnits = kTiling.units;
-  const Handover<kTiling, Pass::kBackward> team(p.teams);
-  const Assignment mine(p.layer, p.teams, team);
+  const Handover<kTiling, Pass::kBackward> handover(p.teams);
+  const Assignment mine(p.layer, p.teams, handover);
   const Tile<kFormat, kTiling, Pass::kBackward> tile(p.teams.weights, mine.weight_block);
-  const Lane lane(p.layer, mine.place);
+  const Unit unit(p.layer, mine.place);
 
-  typename Lane::OutputCarry output{};
-  typename Lane::CellCarry cell{};
-  typename Lane::Fetched fetched{};
+  typename Unit::OutputCarry output{};
+  typename Unit::CellCarry cell{};
+  typename Unit::Fetched fetched{};
   Mark mark{};
   T dy{};
   float scale = 0;
   const auto fetch = [&](int step) {
-    const int t = lane.time_of(step);
-    mark = lane.mark(t);
-    dy = lane.fetch_dy(t);
-    fetched = lane.fetch(t);
+    const int t = unit.time_of(step);
+    mark = unit.mark(t);
+    dy = unit.fetch_dy(t);
+    fetched = unit.fetch(t);
   };
   if (mine.live) {
-    output = lane.begin_h();
-    cell = lane.begin_c();
-    scale = lane.recurrent_scale();
+    output = unit.begin_h();
+    cell = unit.begin_c();
+    scale = unit.recurrent_scale();
     fetch(p.layer.steps - 1);
   }
 
   for (int done = 0; done < p.layer.steps; ++done) {
     // Two copies, since a warp may have its sums while another warp still multiplies.
-    Packet* const operand = team.operand(done % 2);
+    Packet* const operand = handover.operand(done % 2);
     if (mine.live) {
-      const int step = p.layer.steps - 1 - done, t = lane.time_of(step);
+      const int step = p.layer.steps - 1 - done, t = unit.time_of(step);
       const Gates<float> dz =
-          lane.retreat_c(t, mark, fetched, lane.retreat_h(t, mark, dy, output), cell);
-      T* const gates = team.template element<T>(operand, team.unit);
+          unit.retreat_c(t, mark, fetched, unit.retreat_h(t, mark, dy, output), cell);
+      T* const gates = handover.template element<T>(operand, handover.unit);
       gates[0] = as_factor<kFormat>(narrow<T>(dz.i));
       gates[kUnits] = as_factor<kFormat>(narrow<T>(dz.f));
       gates[2 * kUnits] = as_factor<kFormat>(narrow<T>(dz.g));
@@ -131,18 +134,18 @@ FL_RESIDENT_KERNEL void persistent_backward(FL_PARAMETER(Persistent<BackwardLaye
     }
     sync_block();
 
-    tile.multiply(operand, team.team, [&](int split, int pair, int quad, Quad partial) {
-      team.scatter(done, split, pair, quad, partial);
+    tile.multiply(operand, handover.team, [&](int split, int pair, int quad, Quad partial) {
+      handover.scatter(done, split, pair, quad, partial);
     });
-    const Packet* const sums = team.collect(done);
-    if (mine.live) output.dh += masked(team.total(sums, team.unit), scale);
+    const Packet* const sums = handover.collect(done);
+    if (mine.live) output.dh += masked(handover.total(sums, handover.unit), scale);
   }
 
   if (mine.live) {
-    lane.end_h(output);
-    lane.end_c(cell);
+    unit.end_h(output);
+    unit.end_c(cell);
   }
-  team.leave();
+  handover.leave();
 }
 
 template <Format kFormat, int kTilingIndex>

@@ -5,7 +5,7 @@ namespace fl::cuda {
 namespace {
 
 struct Packing {
-  Product product;
+  BlockProduct product;
   bool forward;
   int units, blocks, hidden;
   Array w_hh[2];
@@ -19,7 +19,7 @@ template <Format kFormat>
 FL_KERNEL void pack_kernel(FL_PARAMETER(Packing) p) {
   using T = ElementOf<kFormat>;
   constexpr int kPerWord = kWordBytes / sizeof(T);
-  const Product& product = p.product;
+  const BlockProduct& product = p.product;
   each_by_thread(p.packets, [&](int i) {
     const int tile = i / kThreads % product.packets_per_thread();
     const int block = i / kThreads / product.packets_per_thread();
@@ -70,7 +70,7 @@ PersistentSteps::PersistentSteps(Context& context, const Plan& plan, const Lstm&
     : context_(context), plan_(plan), cells_(call.weights.cells) {
   const Problem& problem = plan.problem;
   weight_packets_ = problem.sizes.directions * plan.team.blocks * kThreads *
-                    Product(kTilings[plan.tiling], problem.pass).packets_per_thread();
+                    BlockProduct(kTilings[plan.tiling], problem.pass).packets_per_thread();
   const int64_t counters = plan.tier == Tier::kGrid ? plan.teams() * kCounterStride : 0;
   const int64_t mailboxes = int64_t{2} * plan.teams_per_launch * plan.layout().mailbox;
   // Forward, the last packet of a row may reach past the last block's units.
@@ -90,7 +90,7 @@ void PersistentSteps::run(void (*kernel)(Persistent<AnyLayer>), const AnyLayer& 
   context_.launch(with_format(plan_.problem.format(),
                               []<Format kFormat>(Tag<kFormat>) { return pack_kernel<kFormat>; }),
                   context_.covering(weight_packets_),
-                  Packing{Product(tiling, pass),
+                  Packing{BlockProduct(tiling, pass),
                           pass == Pass::kForward,
                           tiling.units,
                           plan_.team.blocks,

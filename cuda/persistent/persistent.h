@@ -11,7 +11,7 @@ namespace fl::cuda {
 struct Teams {
   Team team;
   int64_t first = 0;                // The number of this launch's first team.
-  const Packet* weights = nullptr;  // By direction, each as Product describes.
+  const Packet* weights = nullptr;  // By direction, each as BlockProduct describes.
   Packet* mailboxes = nullptr;      // For each grid team of one launch.
   Packet* counters = nullptr;       // For each grid team of the layer, kCounterStride apart.
 };

@@ -13,7 +13,8 @@ namespace fl::cuda {
 // to be row 2g + i, which makes a lane's results one quad.
 struct Fragment {
   // Of register `index` of a thread's packet (row_tile, depth_tile) of the weights.
-  FL_DEVICE Fragment(const Product& product, int thread, int row_tile, int depth_tile, int index) {
+  FL_DEVICE Fragment(const BlockProduct& product, int thread, int row_tile, int depth_tile,
+                     int index) {
     const int warp = thread / kWarpSize, g = thread % kWarpSize / 4, q = thread % 4;
     row = (warp / product.splits * product.row_tiles + row_tile) * kTileRows + 2 * g + index % 2;
     word =
@@ -92,8 +93,8 @@ class Accumulator<Format::kFloat32> {
 
 template <Format kFormat, Tiling kTiling, Pass kPass>
 class Tile {
-  static constexpr int kRowTiles = Product(kTiling, kPass).row_tiles;
-  static constexpr int kDepthTiles = Product(kTiling, kPass).depth_tiles;
+  static constexpr int kRowTiles = BlockProduct(kTiling, kPass).row_tiles;
+  static constexpr int kDepthTiles = BlockProduct(kTiling, kPass).depth_tiles;
   // Row tiles in flight: enough to cover mma's latency, few enough to leave their sums room.
   static constexpr int kBand = kFormat == Format::kFloat32 ? std::gcd(kRowTiles, 2)
                                : kRowTiles % 3 == 0        ? 3
@@ -115,7 +116,7 @@ class Tile {
   // `emit(split, pair, quad, sums)` with this thread's partial sums.
   template <class Emit>
   FL_DEVICE void multiply(const Packet* operand, Team team, Emit emit) const {
-    constexpr Product kProduct(kTiling, kPass);
+    constexpr BlockProduct kProduct(kTiling, kPass);
     const Fragment corner(kProduct, thread_index(), 0, 0, 0);
     FL_UNROLL(1)
     for (int first = 0; first < team.rows; first += kTileBatch) {

@@ -59,10 +59,9 @@ inline constexpr Tiling kTilings[] = {
 };
 inline constexpr int kTilingCount = std::size(kTilings);
 
-// One block's matrix product. Warp w has band w / splits of its rows and part w % splits of its
-// depth.
-struct Product {
-  FL_INLINE constexpr Product(const Tiling& tiling, Pass pass)
+// One step's product. Warp w has band w / splits of its rows and part w % splits of its depth.
+struct BlockProduct {
+  FL_INLINE constexpr BlockProduct(const Tiling& tiling, Pass pass)
       : rows(pass == Pass::kForward ? kGates * tiling.units : tiling.reach),
         words((pass == Pass::kForward ? tiling.reach : kGates * tiling.units) *
               tiling.element_bytes / kWordBytes),
@@ -73,8 +72,7 @@ struct Product {
   // The weights are packed as [block, row tile, depth tile, thread] packets.
   FL_INLINE constexpr int packets_per_thread() const { return row_tiles * depth_tiles; }
 
-  // Between rows of the operand. An odd number of tiles puts four rows' fragments in distinct
-  // banks.
+  // Between the operand's rows. An odd number of tiles puts four rows' fragments in distinct banks.
   FL_INLINE constexpr int operand_stride() const { return (words / kTileWords | 1) * kTileWords; }
 
   int rows, words, splits;
@@ -91,21 +89,21 @@ struct Team {
 
 // A block's memory. Sizes and offsets are in packets.
 //
-//   shared    two mbarriers | an outbox | operands [copy, row, word] | sums [copy, part, pair,
-//   quad] mailbox   two copies, for a grid team, of what all its blocks hand over at one step
+//   shared    two mbarriers | outbox | operands [copy, row, word] | sums [copy, part, pair, quad]
+//   mailbox   in global memory, twice for each grid team: what all its blocks hand over at one step
 struct Layout {
   static constexpr int kPacketWords = sizeof(Packet) / kWordBytes;
   static constexpr int kOutbox = 1, kOperands = kOutbox + kThreads / kPacketWords;
 
   FL_INLINE constexpr Layout(const Tiling& tiling, Pass pass, Team team) {
-    const Product product(tiling, pass);
+    const BlockProduct product(tiling, pass);
     const bool forward = pass == Pass::kForward, cluster = tiling.tier == Tier::kCluster;
     operand_stride = product.operand_stride() / kPacketWords;
     operand = team.rows * operand_stride;
     sums_offset = kOperands + (cluster || !forward ? 2 : 1) * operand;
 
-    // Two quads of padding spread a warp's stores over the banks. A grid's come through its
-    // mailbox.
+    // Two quads of padding spread a warp's stores over the banks. A grid's backward sums need none,
+    // since they are copied whole from its mailbox.
     quads = (forward ? kGates * tiling.units : tiling.units) / 2;
     pair_stride = quads + (forward || tiling.tier != Tier::kGrid ? 2 : 0);
     parts = (forward ? 1 : team.blocks) * product.splits;

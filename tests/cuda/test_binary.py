@@ -47,11 +47,10 @@ def disassembly():
     return kernels
 
 
-def test_no_persistent_kernel_spills():
+def test_no_kernel_spills():
     usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", cuobjdump("-res-usage"))
-    stacks = [(name, int(stack)) for name, stack in usage if KERNEL.search(name)]
-    assert len({name for name, _ in stacks}) == KERNEL_COUNT
-    assert [entry for entry in stacks if entry[1]] == []
+    assert len({name for name, _ in usage if KERNEL.search(name)}) == KERNEL_COUNT
+    assert [name for name, stack in usage if name.startswith("_ZN2fl4cuda") and int(stack)] == []
 
 
 def test_the_time_loops_use_tensor_cores_and_load_no_weights():
@@ -78,7 +77,6 @@ def test_the_time_loops_use_tensor_cores_and_load_no_weights():
         )
         assert len(mmas) == len(loads) * (3 if name[1] == "float32" else 1) > 0, name
         assert max(loads) < start, name
-        assert not any(re.search(r"\b(LDL|STL)\b", line) for _, line in code), name
 
 
 def test_each_tier_hands_over_by_its_own_means():

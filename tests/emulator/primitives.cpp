@@ -1,5 +1,4 @@
-// Each twin is as unkind as the hardware may be: asynchronous work lands late, and misuse is a
-// fault.
+// Each twin is as unkind as hardware may be: asynchronous work lands late, and misuse is a fault.
 #include "cuda/primitives.h"
 
 #include <cmath>

@@ -1,8 +1,7 @@
-#include "cuda/matrix.h"
+#include "cuda/products.h"
 
 #include <dlfcn.h>
 
-#include <climits>
 #include <map>
 #include <mutex>
 
@@ -59,37 +58,6 @@ cublas::DataType type_of(const Matrix& matrix) {
 }
 
 }  // namespace
-
-std::optional<Matrix> Matrix::of(const Array& sequence, int64_t steps, int64_t batch,
-                                 int64_t columns, DType dtype) {
-  const auto [outer, middle, inner] = sequence.strides;
-  const int64_t stride = batch > 1 ? middle : steps > 1 ? outer : columns;
-  if ((columns > 1 && inner != 1) || stride < columns || stride > INT_MAX ||
-      (steps > 1 && outer != batch * stride))
-    return std::nullopt;
-  return Matrix{sequence.data, steps * batch, columns, stride, dtype};
-}
-
-std::optional<Matrix> Matrix::of(const View& view) {
-  return of({view.data, 0, view.strides[0], view.strides[1]}, 1, view.shape[0], view.shape[1],
-            view.dtype);
-}
-
-std::vector<Matrix> matrices_of(Context& context, const Weights& weights,
-                                View CellWeights::* array) {
-  std::vector<Matrix> matrices;
-  for (const CellWeights& cell : weights.cells) {
-    const View& view = cell.*array;
-    if (!view) break;
-    std::optional<Matrix> matrix = Matrix::of(view);
-    if (!matrix) {
-      matrix = Matrix::allocate(context, view.shape[0], view.shape[1], view.dtype);
-      copy(context, Array(view), matrix->array(), matrix->rows, matrix->columns, view.dtype);
-    }
-    matrices.push_back(*matrix);
-  }
-  return matrices;
-}
 
 void load_cublas(const std::string& path) {
   void* const file = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);

@@ -23,13 +23,13 @@ FL_DEVICE Place place_of(int64_t index, const Layer& layer, int units) {
           static_cast<int>(index - sequence * units)};
 }
 
-template <class T>
-class Lane {
+template <class T, class AnyLayer>
+class Unit {
  public:
   using Number = Real<T>;
   using Equations = Cell<ScalarMath<Number>>;
 
-  FL_DEVICE Lane(const Layer& layer, Place at) : layer_(layer), at_(at) {}
+  FL_DEVICE Unit(const AnyLayer& layer, Place at) : layer_(layer), at_(at) {}
 
   FL_DEVICE int time_of(int step) const { return layer_.time_of(step, at_.direction); }
   FL_DEVICE Mark mark(int t) const { return layer_.marks(t, at_.row); }
@@ -76,13 +76,12 @@ class Lane {
     return is_dropped(dropout.zoneout, key(purpose, dropout.step_offset + t), at_.unit);
   }
 
-  const Layer& layer_;
+  const AnyLayer& layer_;
   const Place at_;
 
  private:
   FL_DEVICE uint64_t key(Purpose purpose, uint64_t counter) const {
-    return mask_key(layer_.dropout.seed.get(), purpose, layer_.cell(at_.direction),
-                    layer_.stream(at_.row), counter);
+    return layer_.mask_key(purpose, layer_.cell(at_.direction), at_.row, counter);
   }
 };
 
@@ -92,9 +91,10 @@ FL_DEVICE Gates<Number> operator+(Gates<Number> a, Gates<Number> b) {
 }
 
 template <class T>
-class ForwardLane : public Lane<T> {
-  using Base = Lane<T>;
+class ForwardUnit : public Unit<T, ForwardLayer> {
+  using Base = Unit<T, ForwardLayer>;
   using Base::at_;
+  using Base::layer_;
 
  public:
   using typename Base::Equations;
@@ -115,21 +115,21 @@ class ForwardLane : public Lane<T> {
     T h_before, y;
   };
 
-  FL_DEVICE ForwardLane(const ForwardLayer& layer, Place at) : Base(layer, at) {}
+  FL_DEVICE ForwardUnit(const ForwardLayer& layer, Place at) : Base(layer, at) {}
 
   // The cell side.
 
   FL_DEVICE Gates<Number> biases() const {
     const auto sum = [&](int gate) {
-      const int index = gate * layer().hidden + at_.unit;
-      const Array &b_ih = layer().b_ih[at_.direction], &b_hh = layer().b_hh[at_.direction];
+      const int index = gate * layer_.hidden + at_.unit;
+      const Array &b_ih = layer_.b_ih[at_.direction], &b_hh = layer_.b_hh[at_.direction];
       return (b_ih ? widen(b_ih.at<T>(index)) : 0) + (b_hh ? widen(b_hh.at<T>(index)) : 0);
     };
     return {sum(0), sum(1), sum(2), sum(3)};
   }
 
-  FL_DEVICE Number begin_c() const { return initial<Number>(layer().c_initial); }
-  FL_DEVICE void end_c(Number c) const { finish<Number>(layer().c_final, c); }
+  FL_DEVICE Number begin_c() const { return initial<Number>(layer_.c_initial); }
+  FL_DEVICE void end_c(Number c) const { finish<Number>(layer_.c_final, c); }
   FL_DEVICE Fetched fetch(int t) const { return {this->load_gates(t), this->mark(t)}; }
 
   // Advances `c` from the gates' pre-activations.
@@ -142,26 +142,26 @@ class ForwardLane : public Lane<T> {
   }
 
   FL_DEVICE void write(int t, const CellStep& step) const {
-    const int hidden = layer().hidden;
+    const int hidden = layer_.hidden;
     if (const Record& record = this->record(); record.c_before) {
       this->store_gates(this->template at_token<Number>(record.gates, t, kGates * hidden),
                         step.gates);
       *this->template at_token<Number>(record.c_before, t, hidden) = step.c_before;
     }
-    if (const Array& cells = layer().cells[at_.direction])
+    if (const Array& cells = layer_.cells[at_.direction])
       cells.at<Number>(t, at_.row, at_.unit) = step.c;
   }
 
   // The output side. h is rounded to T at every step, so that chunks add up to the whole.
 
-  FL_DEVICE Number initial_h() const { return initial<T>(layer().h_initial); }
+  FL_DEVICE Number initial_h() const { return initial<T>(layer_.h_initial); }
 
   FL_DEVICE Number begin_h() const {
-    if (layer().last_only) layer().y.template at<T>(0, at_.row, this->column_in_y()) = T{};
+    if (layer_.last_only) layer_.y.template at<T>(0, at_.row, this->column_in_y()) = T{};
     return initial_h();
   }
 
-  FL_DEVICE void end_h(Number h) const { finish<T>(layer().h_final, h); }
+  FL_DEVICE void end_h(Number h) const { finish<T>(layer_.h_final, h); }
 
   // What the recurrent weights multiply. `scale` is recurrent_scale().
   static FL_DEVICE T operand(Number h, Number scale) { return narrow<T>(masked(h, scale)); }
@@ -177,25 +177,20 @@ class ForwardLane : public Lane<T> {
   }
 
   FL_DEVICE void write(int t, Mark mark, OutputStep step) const {
-    const ForwardLayer& layer = this->layer();
     if (void* const h_before = this->record().h_before)
-      *this->template at_token<T>(h_before, t, layer.output) = step.h_before;
-    if (layer.y && (mark.active() || !layer.last_only))
-      layer.y.at<T>(t, at_.row, this->column_in_y()) = step.y;
+      *this->template at_token<T>(h_before, t, layer_.output) = step.h_before;
+    if (layer_.y && (mark.active() || !layer_.last_only))
+      layer_.y.template at<T>(t, at_.row, this->column_in_y()) = step.y;
   }
 
  private:
-  FL_DEVICE const ForwardLayer& layer() const {
-    return static_cast<const ForwardLayer&>(this->layer_);
-  }
-
   static FL_DEVICE Number blend(Number held, Number before, Number fresh) {
     return held == 0 ? fresh : held * before + (1 - held) * fresh;
   }
 
   FL_DEVICE typename Equations::Step activate(Gates<Number> z, Number c) const {
-    const Array& weights = layer().peepholes[at_.direction];
-    const Variant& variant = layer().variant;
+    const Array& weights = layer_.peepholes[at_.direction];
+    const Variant& variant = layer_.variant;
     if (!weights && variant.clip == 0 && !variant.coupled) return Equations::forward(z, c);
     if (!weights) return Equations::forward(z, c, variant);
     const typename Equations::Peepholes peepholes{widen(weights.at<T>(0, at_.unit)),
@@ -208,23 +203,24 @@ class ForwardLane : public Lane<T> {
   FL_DEVICE Number initial(const Array& state) const {
     if (this->mark(0).bad()) return not_a_number();
     if (!state || this->starts_reset()) return 0;
-    return widen(state.at<Element>(at_.direction, layer().stream(at_.row), at_.unit));
+    return widen(state.at<Element>(at_.direction, layer_.stream(at_.row), at_.unit));
   }
 
   // A bad row's slot may be out of range, or another row's.
   template <class Element>
   FL_DEVICE void finish(const Array& state, Number value) const {
-    if (state && !(layer().slots && this->mark(0).bad()))
-      state.at<Element>(at_.direction, layer().stream(at_.row), at_.unit) = narrow<Element>(value);
+    if (state && !(layer_.slots && this->mark(0).bad()))
+      state.at<Element>(at_.direction, layer_.stream(at_.row), at_.unit) = narrow<Element>(value);
   }
 };
 
 // Each `retreat` undoes an `advance`: it takes the gradient of the state after a step to that of
 // the state before it, less the part that goes through the recurrent weights.
 template <class T>
-class BackwardLane : public Lane<T> {
-  using Base = Lane<T>;
+class BackwardUnit : public Unit<T, BackwardLayer> {
+  using Base = Unit<T, BackwardLayer>;
   using Base::at_;
+  using Base::layer_;
 
  public:
   using typename Base::Equations;
@@ -245,15 +241,15 @@ class BackwardLane : public Lane<T> {
     Number c_before, dcell;
   };
 
-  FL_DEVICE BackwardLane(const BackwardLayer& layer, Place at) : Base(layer, at) {}
+  FL_DEVICE BackwardUnit(const BackwardLayer& layer, Place at) : Base(layer, at) {}
 
   // The output side.
 
-  FL_DEVICE OutputCarry begin_h() const { return {upstream<T>(layer().dh_final), true}; }
-  FL_DEVICE void end_h(OutputCarry carry) const { finish<T>(layer().dh_initial, carry.dh); }
+  FL_DEVICE OutputCarry begin_h() const { return {upstream<T>(layer_.dh_final), true}; }
+  FL_DEVICE void end_h(OutputCarry carry) const { finish<T>(layer_.dh_initial, carry.dh); }
 
   FL_DEVICE T fetch_dy(int t) const {
-    return layer().dy ? layer().dy.template at<T>(t, at_.row, this->column_in_y()) : T{};
+    return layer_.dy ? layer_.dy.template at<T>(t, at_.row, this->column_in_y()) : T{};
   }
 
   // Returns the gradient of the step's fresh output.
@@ -262,27 +258,27 @@ class BackwardLane : public Lane<T> {
     if (!mark.active()) return 0;
     const Number dh = carry.takes_dy ? carry.dh + widen(dy) : carry.dh;
     const Number held = this->held(Purpose::kZoneoutH, t);
-    carry = {masked(dh, held), !layer().last_only};
+    carry = {masked(dh, held), !layer_.last_only};
     return masked(dh, 1 - held);
   }
 
   // The cell side.
 
-  FL_DEVICE CellCarry begin_c() const { return {upstream<Number>(layer().dc_final), {}}; }
+  FL_DEVICE CellCarry begin_c() const { return {upstream<Number>(layer_.dc_final), {}}; }
 
   FL_DEVICE void end_c(const CellCarry& carry) const {
-    finish<Number>(layer().dc_initial, carry.dc);
-    if (!layer().dbiases) return;
-    const int64_t sequence = int64_t{at_.direction} * layer().batch + at_.row;
+    finish<Number>(layer_.dc_initial, carry.dc);
+    if (!layer_.dbiases) return;
+    const int64_t sequence = int64_t{at_.direction} * layer_.batch + at_.row;
     this->store_gates(
-        static_cast<Number*>(layer().dbiases) + sequence * kGates * layer().hidden + at_.unit,
+        static_cast<Number*>(layer_.dbiases) + sequence * kGates * layer_.hidden + at_.unit,
         carry.dbiases);
   }
 
   FL_DEVICE Fetched fetch(int t) const {
-    const Array& dcells = layer().dcells[at_.direction];
+    const Array& dcells = layer_.dcells[at_.direction];
     return {this->load_gates(t),
-            *this->template at_token<Number>(this->record().c_before, t, layer().hidden),
+            *this->template at_token<Number>(this->record().c_before, t, layer_.hidden),
             dcells ? dcells.at<Number>(t, at_.row, at_.unit) : 0};
   }
 
@@ -299,15 +295,11 @@ class BackwardLane : public Lane<T> {
       carry = {step.c + masked(dc, held), carry.dbiases + dz};
     }
     this->store_gates(
-        this->template at_token<T>(layer().dgates[at_.direction], t, kGates * layer().hidden), dz);
+        this->template at_token<T>(layer_.dgates[at_.direction], t, kGates * layer_.hidden), dz);
     return dz;
   }
 
  private:
-  FL_DEVICE const BackwardLayer& layer() const {
-    return static_cast<const BackwardLayer&>(this->layer_);
-  }
-
   template <class Element>
   FL_DEVICE Number upstream(const Array& dstate) const {
     return dstate ? widen(dstate.at<Element>(at_.direction, at_.row, at_.unit)) : 0;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "cpu/machine.h"
 
@@ -56,7 +57,8 @@ class FlushDenormals {
 // Whether threads have been paying off for this caller. OpenMP's closing join waits for every
 // thread, so when cores are taken, or threads sleep between short calls, one thread is faster.
 // Calls earn credit for time saved and spend it on time lost; in debt, they run alone for long
-// enough to make the next attempt cheap in comparison.
+// enough to make the next attempt cheap in comparison. One loss of any size is pardoned, at first
+// and after a good record, since a thread may stall for 100 ms on memory that is new.
 class Ledger {
  public:
   bool in_debt() const { return alone_ns_ > 0; }
@@ -65,8 +67,10 @@ class Ledger {
   void record_shared(int64_t ns, int64_t ns_if_alone) {
     const int64_t saved = ns_if_alone - ns;
     credit_ns_ = std::min(credit_ns_ + (saved > 0 ? saved / 2 : saved), kMostCredit + ns);
+    pardons_ |= credit_ns_ >= kMostCredit;
     if (credit_ns_ >= 0) return;
-    alone_ns_ = std::min(kPatience * (kFreshCredit - credit_ns_), kLongestAlone);
+    if (!std::exchange(pardons_, false))
+      alone_ns_ = std::min(kPatience * (kFreshCredit - credit_ns_), kLongestAlone);
     credit_ns_ = kFreshCredit;
   }
 
@@ -77,6 +81,7 @@ class Ledger {
   static constexpr int64_t kPatience = 16;
 
   int64_t credit_ns_ = kFreshCredit, alone_ns_ = 0;
+  bool pardons_ = true;
 };
 
 thread_local Ledger ledger;

@@ -68,8 +68,10 @@ struct Cell {
     const Value c = f * c_before + i * g;
     if (peepholes) z.o += peepholes->o * c;
     const Value o = sigmoid(clipped(z.o, variant));
-    return {{i, f, g, o}, c, o * tanh(c)};
+    return {{i, f, g, o}, c, emit(o, c)};
   }
+
+  static FL_INLINE Value emit(Value o, Value c) { return o * tanh(c); }
 
   // `dh` and `dc` are the gradients of Step::h and Step::c from outside this step.
   static FL_INLINE StepGradient backward(Gates<Value> gates, Value c_before, Value dh, Value dc) {
@@ -83,7 +85,7 @@ struct Cell {
 
   // Step::h again, for the gradient of a projection.
   static FL_INLINE Value output(Gates<Value> gates, Value c_before) {
-    return gates.o * tanh(gates.f * c_before + gates.i * gates.g);
+    return emit(gates.o, gates.f * c_before + gates.i * gates.g);
   }
 
  private:

@@ -118,19 +118,19 @@ class alignas(kOwnLines) ForwardSlice {
       }
       T* c = c_(0, row).data;
       T* h = sizes_.projection ? cell.unprojected(0, r).data : cell.h_at(position + 1, row);
-      cell_rows_[r] = {
-          z,
-          c,
-          dropout.zoneout ? spare(r) : c,
-          h + units_.begin,
-          cell_writes_y(cell) ? cell.y(t, row).data + units_.begin : nullptr,
-          cell.gates ? cell.gates(t, row).data + kTapeVectors * units_.begin : nullptr};
+      cell_rows_[r] = {z,
+                       c,
+                       dropout.zoneout ? spare(r) : c,
+                       h + units_.begin,
+                       cell_writes_y(cell) ? cell.y(t, row).data + units_.begin : nullptr,
+                       cell.gates ? cell.gates(t, row).data + kTapeVectors * units_.begin : nullptr,
+                       operands_.peepholes};
     }
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
     operands_.recurrent.multiply(
         kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
                    position % 2 == 1, scratch_, written_next(cell, t)});
-    kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant, operands_.peepholes);
+    kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant);
     if (!sizes_.projection) end_step(cell, position);
   }
 

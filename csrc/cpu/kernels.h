@@ -116,8 +116,9 @@ struct CellRow {
   const T* c_before;
   T* c;  // May be c_before.
   T* h;
-  T* y;     // A second copy of h, or null.
-  T* tape;  // Or null.
+  T* y;                // A second copy of h, or null.
+  T* tape;             // Or null.
+  const T* peepholes;  // Null in all rows or none. As gate columns, with the candidate's unused.
 };
 
 template <class T>
@@ -147,9 +148,7 @@ struct Kernels {
   void (*product_in_place)(const Product<T>&, const WeightRows<T>&);
   void (*pack)(const Packing<T>&);
 
-  // `peepholes` is null, or laid out like the gates with the candidate's vector unused.
-  void (*cells)(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant,
-                const T* peepholes);
+  void (*cells)(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant);
   void (*cell_gradients)(const CellGradientRow<T>* rows, int64_t count, int64_t units);
 
   // out = scale * a + b, and out = weight_a * a + weight_b * b. A null `b` is zeros, and `out` may

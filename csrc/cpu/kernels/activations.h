@@ -1,4 +1,4 @@
-// The arithmetic that core/cell.h asks for, over several vectors at once.
+// The arithmetic that core/cell.h asks for, over vectors.
 #pragma once
 
 #include "cpu/simd/simd.h"
@@ -6,40 +6,9 @@
 namespace fl::cpu {
 namespace {
 
-// kCount vectors treated as one value. A cell is one long chain of dependent operations, longer
-// than the scheduler looks ahead, so independent chains are interleaved in the instruction stream.
-template <class T, int kCount>
-struct Bundle {
-  template <class Make>
-  static FL_INLINE Bundle of(Make make) {
-    Bundle result;
-    unroll<kCount>([&](int n) FL_LAMBDA { result.v[n] = make(n); });
-    return result;
-  }
-
-  Bundle() = default;
-  FL_INLINE Bundle(T x) : Bundle(of([x](int) FL_LAMBDA { return splat(x); })) {}
-
-  friend FL_INLINE Bundle operator+(Bundle a, Bundle b) {
-    return of([&](int n) FL_LAMBDA { return a.v[n] + b.v[n]; });
-  }
-  friend FL_INLINE Bundle operator-(Bundle a, Bundle b) {
-    return of([&](int n) FL_LAMBDA { return a.v[n] - b.v[n]; });
-  }
-  friend FL_INLINE Bundle operator*(Bundle a, Bundle b) {
-    return of([&](int n) FL_LAMBDA { return a.v[n] * b.v[n]; });
-  }
-  FL_INLINE Bundle operator-() const {
-    return of([&](int n) FL_LAMBDA { return -v[n]; });
-  }
-  FL_INLINE void operator+=(Bundle other) { *this = *this + other; }
-
-  Vector<T> v[kCount];
-};
-
-template <class T, int kCount>
+template <class T>
 struct VectorMath {
-  using Value = Bundle<T, kCount>;
+  using Value = Vector<T>;
   using Scalar = T;
 
   // e^x = 2^n * e^r = 2^n * r * slope(r) + 2^n
@@ -54,15 +23,9 @@ struct VectorMath {
     return (power * r) * slope<true>(r) + (power - T(1));
   }
 
-  static FL_INLINE Value divide(Value a, Value b) {
-    return Value::of([&](int n) FL_LAMBDA { return a.v[n] / b.v[n]; });
-  }
-  static FL_INLINE Value at_most(Value x, T limit) {
-    return Value::of([&](int n) FL_LAMBDA { return cpu::at_most(x.v[n], splat(limit)); });
-  }
-  static FL_INLINE Value at_least(Value x, T limit) {
-    return Value::of([&](int n) FL_LAMBDA { return cpu::at_least(x.v[n], splat(limit)); });
-  }
+  static FL_INLINE Value divide(Value a, Value b) { return a / b; }
+  static FL_INLINE Value at_most(Value x, T limit) { return cpu::at_most(x, splat(limit)); }
+  static FL_INLINE Value at_least(Value x, T limit) { return cpu::at_least(x, splat(limit)); }
 
  private:
   static constexpr double kLn2 = 0.693147180559945309417;
@@ -80,14 +43,11 @@ struct VectorMath {
     constexpr T kRounder = T(int64_t{3} << (kMantissaBits - 1)) + kBias;
     x = at_least(x, (1 - kBias) * T(kLn2));
     const Value rounded = x * T(1 / kLn2) + kRounder, n = rounded - kRounder;
-    const Value power =
-        Value::of([&](int i) FL_LAMBDA { return Vector<T>(Bits(rounded.v[i]) << kMantissaBits); });
+    const auto power = Value(Bits(rounded) << kMantissaBits);
     // A float holds ln 2 unusually well, so one fused step is enough. Otherwise it goes in two
     // parts, the first so short that its product is exact.
     if constexpr (sizeof(T) == 4 && kHasFma)
-      return {power, Value::of([&](int i) FL_LAMBDA {
-                return fused_multiply_add(n.v[i], splat(T(-kLn2)), x.v[i]);
-              })};
+      return {power, fused_multiply_add(n, splat(T(-kLn2)), x)};
     return {power, (x - n * T(0.693359375)) + n * T(2.121944400546905827679e-4)};
   }
 
@@ -102,7 +62,7 @@ struct VectorMath {
     } else if constexpr (sizeof(T) == 4) {
       return horner(r, {0.00829028338f, 0.0418980978f, 0.166676372f, 0.499991477f, 0.999999702f});
     } else {
-      Value sum = taylor(13);
+      Value sum = splat(taylor(13));
       unroll<12>([&](auto n) FL_LAMBDA {
         constexpr T kCoefficient = taylor(12 - n);
         sum = sum * r + kCoefficient;
@@ -115,7 +75,7 @@ struct VectorMath {
 
   template <int kTerms>
   static FL_INLINE Value horner(Value x, const T (&highest_first)[kTerms]) {
-    Value sum = highest_first[0];
+    Value sum = splat(highest_first[0]);
     unroll<kTerms - 1>([&](int n) FL_LAMBDA { sum = sum * x + highest_first[n + 1]; });
     return sum;
   }

@@ -7,127 +7,88 @@
 namespace fl::cpu {
 namespace {
 
-// Four gates for each vector in flight, and their temporaries, fill about half of the registers.
-constexpr int kInFlight = kRegisters >= 32 ? 2 : 1;
+template <class T>
+using Equations = Cell<VectorMath<T>>;
 
-// Vector `block` of a row, and those after it. Rows with kPitch vectors per block are interleaved.
-template <int kCount, int kPitch = 1, class T>
-FL_INLINE Bundle<T, kCount> load_blocks(const T* row, int64_t block, int which = 0) {
-  return Bundle<T, kCount>::of(
-      [&](int n) FL_LAMBDA { return load(row + ((block + n) * kPitch + which) * kLanes<T>); });
+// The gates of one vector of units, `pitch` apart.
+template <class T>
+FL_INLINE Gates<Vector<T>> load_gates(const T* from, int64_t pitch) {
+  const auto gate = [&](int which) FL_LAMBDA { return load_up_to(from + which * pitch, pitch); };
+  return {gate(0), gate(1), gate(2), gate(3)};
 }
 
-template <int kPitch = 1, class T, int kCount>
-FL_INLINE void store_blocks(T* row, int64_t block, Bundle<T, kCount> value, int which = 0) {
-  unroll<kCount>([&](int n) FL_LAMBDA {
-    store(row + ((block + n) * kPitch + which) * kLanes<T>, value.v[n]);
+// Where `pitch` is less than a vector, each gate overwrites the idle lanes of the one before.
+template <class T>
+FL_INLINE void store_gates(T* to, int64_t pitch, const Gates<Vector<T>>& gates) {
+  store(to, gates.i);
+  store(to + pitch, gates.f);
+  store(to + 2 * pitch, gates.g);
+  store(to + 3 * pitch, gates.o);
+}
+
+// visit(row, unit, lanes) for each vector of units, with `lanes` a constant for whole vectors.
+template <class T, class Row, class Visit>
+FL_INLINE void for_each_vector(const Row* rows, int64_t count, int64_t units, Visit visit) {
+  for (int64_t r = 0; r < count; ++r) {
+    const Row row = rows[r];
+    int64_t unit = 0;
+    for (; unit + kLanes<T> <= units; unit += kLanes<T>) visit(row, unit, kLanes<T>);
+    if (unit < units) visit(row, unit, (units - unit) & (kLanes<T> - 1));
+  }
+}
+
+// Everything up to the new c. The output gate waits in h.
+template <class T>
+FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, Variant variant,
+                           const T* peepholes) {
+  typename Equations<T>::Peepholes weights;
+  if (peepholes) {
+    const auto gates = load_gates(peepholes + kGates * unit, lanes);
+    weights = {gates.i, gates.f, gates.o};
+  }
+  const Vector<T> c_before = load(row.c_before + unit);
+  const auto step = Equations<T>::forward(load_gates(row.z + kGates * unit, lanes), c_before,
+                                          variant, peepholes ? &weights : nullptr);
+  store(row.c + unit, step.c);
+  store(row.h + unit, step.gates.o);
+  if (!row.tape) return;
+  T* tape = row.tape + kTapeVectors * unit;
+  store_gates(tape, kLanes<T>, step.gates);
+  store(tape + kGates * kLanes<T>, c_before);
+}
+
+// In two passes, because one whole cell is a longer chain of dependent operations than the
+// scheduler can see past to the next.
+template <class T>
+void cells(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant) {
+  const auto pass = [&](auto visit) FL_LAMBDA { for_each_vector<T>(rows, count, units, visit); };
+  if (variant.clip != 0 || variant.coupled || (count > 0 && rows->peepholes)) {
+    pass([&](const CellRow<T>& row, int64_t unit, int64_t lanes)
+             FL_LAMBDA { update_cell(row, unit, lanes, variant, row.peepholes); });
+  } else {
+    pass([](const CellRow<T>& row, int64_t unit, int64_t lanes)
+             FL_LAMBDA { update_cell<T>(row, unit, lanes, {}, nullptr); });
+  }
+  pass([](const CellRow<T>& row, int64_t unit, int64_t lanes) FL_LAMBDA {
+    const Vector<T> h = Equations<T>::emit(load(row.h + unit), load(row.c + unit));
+    store(row.h + unit, h);
+    if (row.y) store_up_to(row.y + unit, h, lanes);
   });
 }
 
 template <class T>
-FL_INLINE Gates<Bundle<T, 1>> load_gates(const T* tape, int64_t block) {
-  const auto gate = [&](int which)
-                        FL_LAMBDA { return load_blocks<1, kTapeVectors>(tape, block, which); };
-  return {gate(0), gate(1), gate(2), gate(3)};
-}
-
-template <class T, int kCount>
-FL_INLINE void store_gates(T* tape, int64_t block, const Gates<Bundle<T, kCount>>& gates) {
-  store_blocks<kTapeVectors>(tape, block, gates.i, 0);
-  store_blocks<kTapeVectors>(tape, block, gates.f, 1);
-  store_blocks<kTapeVectors>(tape, block, gates.g, 2);
-  store_blocks<kTapeVectors>(tape, block, gates.o, 3);
-}
-
-// From gate columns, kCount vectors of units. With kTail, the last of them is partial.
-template <int kCount, bool kTail, class T>
-FL_INLINE Gates<Bundle<T, kCount>> load_columns(const T* row, int64_t block, int64_t units) {
-  const auto gate = [&](int which) FL_LAMBDA {
-    return Bundle<T, kCount>::of([&](int n) FL_LAMBDA {
-      const T* panel = row + (block + n) * kGates * kLanes<T>;
-      const int64_t tail = units - (block + n) * kLanes<T>;
-      return kTail && n == kCount - 1 ? load_first(panel + which * tail, tail)
-                                      : load(panel + which * kLanes<T>);
-    });
-  };
-  return {gate(0), gate(1), gate(2), gate(3)};
-}
-
-template <int kCount, bool kTail, class T>
-FL_INLINE void advance(const CellRow<T>& row, int64_t block, int64_t units, Variant variant = {},
-                       const T* peepholes = nullptr) {
-  using Equations = Cell<VectorMath<T, kCount>>;
-  typename Equations::Peepholes weights;
-  if (peepholes) {
-    const auto gates = load_columns<kCount, kTail>(peepholes, block, units);
-    weights = {gates.i, gates.f, gates.o};
-  }
-  const auto c_before = load_blocks<kCount>(row.c_before, block);
-  const auto step = Equations::forward(load_columns<kCount, kTail>(row.z, block, units), c_before,
-                                       variant, peepholes ? &weights : nullptr);
-  store_blocks(row.c, block, step.c);
-  store_blocks(row.h, block, step.h);
-  if (row.y)
-    unroll<kCount>([&](int n) FL_LAMBDA {
-      const int64_t unit = (block + n) * kLanes<T>;
-      kTail&& n == kCount - 1 ? store_first(row.y + unit, step.h.v[n], units - unit)
-                              : store(row.y + unit, step.h.v[n]);
-    });
-  if (row.tape) {
-    store_gates(row.tape, block, step.gates);
-    store_blocks<kTapeVectors>(row.tape, block, c_before, kGates);
-  }
-}
-
-template <class T>
-void cells(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant,
-           const T* peepholes) {
-  const int64_t whole = units / kLanes<T>;
-  const bool tail = units % kLanes<T> != 0;
-  if (peepholes || variant.clip != 0 || variant.coupled) {
-    for (int64_t r = 0; r < count; ++r) {
-      for (int64_t block = 0; block < whole; ++block)
-        advance<1, false>(rows[r], block, units, variant, peepholes);
-      if (tail) advance<1, true>(rows[r], whole, units, variant, peepholes);
-    }
-    return;
-  }
-  static_assert(kInFlight <= 2);
-  for (int64_t r = 0; r < count; ++r) {
-    const CellRow<T> row = rows[r];
-    int64_t block = 0;
-    for (; block + kInFlight <= whole; block += kInFlight)
-      advance<kInFlight, false>(row, block, units);
-    if (kInFlight > 1 && block < whole) {
-      tail ? advance<2, true>(row, block, units) : advance<1, false>(row, block, units);
-    } else if (tail) {
-      advance<1, true>(row, block, units);
-    }
-  }
-}
-
-template <class T>
 void cell_gradients(const CellGradientRow<T>* rows, int64_t count, int64_t units) {
-  using Equations = Cell<VectorMath<T, 1>>;
-  const int64_t blocks = ceil_div(units, kLanes<T>);
-  for (int64_t r = 0; r < count; ++r) {
-    const CellGradientRow<T> row = rows[r];
-    for (int64_t block = 0; block < blocks; ++block) {
-      const auto gates = load_gates(row.tape, block);
-      const auto c_before = load_blocks<1, kTapeVectors>(row.tape, block, kGates);
-      const auto gradient = Equations::backward(gates, c_before, load_blocks<1>(row.dh, block),
-                                                load_blocks<1>(row.dc, block));
-      if (row.h) store_blocks(row.h, block, Equations::output(gates, c_before));
-      store_blocks(row.dc, block, gradient.c);
-      // In a partial vector, each gate overwrites the idle lanes of the one before.
-      const int64_t pitch = smaller(kLanes<T>, units - block * kLanes<T>);
-      T* dz = row.dz + block * kGates * kLanes<T>;
-      store(dz, gradient.gates.i.v[0]);
-      store(dz + pitch, gradient.gates.f.v[0]);
-      store(dz + 2 * pitch, gradient.gates.g.v[0]);
-      store(dz + 3 * pitch, gradient.gates.o.v[0]);
-    }
-  }
+  for_each_vector<T>(
+      rows, count, units, [](const CellGradientRow<T>& row, int64_t unit, int64_t lanes) FL_LAMBDA {
+        const T* tape = row.tape + kTapeVectors * unit;
+        const auto gates = load_gates(tape, kLanes<T>);
+        const Vector<T> c_before = load(tape + kGates * kLanes<T>);
+        const auto gradient =
+            Equations<T>::backward(gates, c_before, load(row.dh + unit), load(row.dc + unit));
+        if (row.h) store(row.h + unit, Equations<T>::output(gates, c_before));
+        store(row.dc + unit, gradient.c);
+        store_gates(row.dz + kGates * unit, lanes, gradient.gates);
+      });
 }
 
 }  // namespace

@@ -250,9 +250,14 @@ WHOLE_ARGUMENTS += [
     (WEIGHTS.to, {}, "device"),
     (WEIGHTS.to, {}, "dtype"),
     (WEIGHTS.zero_state(1).zero_, {}, "rows"),
+    (WEIGHTS.map, {}, "function"),
     (fl.Weights.from_state_dict, {}, "mapping"),
+    (fl.Weights.from_state_dict, {"mapping": WEIGHTS.state_dict()}, "prefix"),
     (fl.fused_lstm_vjp(X, WEIGHTS)[1], {"dy": None}, "dstate"),
 ]
+WHOLE_ARGUMENTS += itertools.product(
+    [WEIGHTS.save], [{"path": "saved", "prefix": "rnn"}], ["prefix", "extra", "metadata"]
+)
 WHOLE_ARGUMENTS += itertools.product(
     [fl.fused_lstm, fl.fused_lstm_vjp],
     [{"x": X, "weights": WEIGHTS}],
@@ -265,7 +270,8 @@ WHOLE_ARGUMENTS += itertools.product(
     WHOLE_ARGUMENTS,
     ids=[f"{function.__name__}-{name}" for function, _, name in WHOLE_ARGUMENTS],
 )
-def test_junk_for_a_whole_argument(function, valid, name):
+def test_junk_for_a_whole_argument(function, valid, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     messages = []
     for junk in JUNK:
         try:

@@ -343,6 +343,14 @@ class alignas(kOwnLines) BackwardSlice {
   template <class Input>
   void add_outer_products(Matrix<T> sum, bool first, Matrix<T> dz, int64_t count, int64_t features,
                           Input input) {
+    if (const T* only = count == 1 ? input(0) : nullptr)
+      return packer_.for_each_gate_vector(units_, [&](int gate, Range some, int64_t column) {
+        for (int64_t n = 0; n < some.size(); ++n) {
+          T* row = sum[gate * sizes_.hidden + some.begin + n];
+          kernels_.add(row, dz[0][columns_.begin + column + n], only, first ? nullptr : row,
+                       features);
+        }
+      });
     const Operand<T> inputs = packer_.rows(inputs_, count, features, input);
     const int64_t width = kernels_.panel();
     for (int64_t unit = units_.begin; unit < units_.end; unit += kernels_.lanes) {

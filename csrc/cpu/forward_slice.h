@@ -33,7 +33,7 @@ class alignas(kOwnLines) ForwardSlice {
         call_(call),
         sizes_(call.weights.sizes),
         packed_(packed),
-        pack_(plan.pack),
+        plan_(plan),
         shares_cell_(plan.unit_slices > 1),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
         outputs_(sizes_.projection
@@ -60,8 +60,8 @@ class alignas(kOwnLines) ForwardSlice {
     }
     int64_t most = 0;
     for (const CellWeights& w : call.weights.cells)
-      most = std::max(
-          most, room(w.w_ih, columns_) + room(w.w_hh, columns_) + room(w.w_hr, outputs_.size()));
+      most = std::max(most, room(w.w_ih, input_part()) + room(w.w_hh, recurrent_part()) +
+                                room(w.w_hr, projection_part()));
     weights_ = arena.take<T>(most + 2 * pitch_);
   }
 
@@ -147,9 +147,25 @@ class alignas(kOwnLines) ForwardSlice {
   }
 
  private:
-  bool in_place(const View& w) const { return !pack_ && readable_in_place(w); }
-  int64_t room(const View& w, int64_t columns) const {
-    return !w || in_place(w) ? 0 : Packer(kernels_).size(w.shape[1], columns);
+  // This slice's rows of one plain matrix.
+  struct Part {
+    Range rows;
+    bool gates, read_once;
+  };
+  Part input_part() const { return {units_, true, plan_.projects_once() && !static_}; }
+  Part recurrent_part() const { return {units_, true, plan_.recurs_once()}; }
+  Part projection_part() const { return {outputs_, false, false}; }
+
+  bool in_place(const View& w) const { return !plan_.pack && readable_in_place(w); }
+  static bool packs_late(const View& w, Part part) {
+    return part.read_once && w.data && w.inner_stride() == 1;
+  }
+  int64_t room(const View& w, Part part) const {
+    if (!w || in_place(w)) return 0;
+    const int64_t columns = packs_late(w, part) ? LatePanels<T>::kRoom * kernels_.panel()
+                            : part.gates        ? columns_
+                                                : part.rows.size();
+    return Packer(kernels_).size(w.shape[1], columns);
   }
 
   CellOperands<T> from_packed(const CellOperands<T>& all) const {
@@ -162,16 +178,18 @@ class alignas(kOwnLines) ForwardSlice {
   CellOperands<T> from_arrays(const CellWeights& w) const {
     const Packer packer(kernels_);
     T* next = weights_ + 2 * pitch_;
-    const auto operand = [&](const View& array, Range rows, bool gates) -> Operand<T> {
+    const auto operand = [&](const View& array, Part part) -> Operand<T> {
+      const auto [rows, gates, _] = part;
       if (!array) return {};
       if (in_place(array))
         return {.rows = {array.at<T>(rows.begin), array.strides[0], array.strides[1],
                          gates ? sizes_.hidden : 0, rows.size()}};
-      T* to = std::exchange(next, next + room(array, gates ? columns_ : rows.size()));
+      T* to = std::exchange(next, next + room(array, part));
+      if (packs_late(array, part)) return {.late = {&array, rows, to}};
       return gates ? packer.gates_transposed(to, array, rows) : packer.transposed(to, array, rows);
     };
-    return {operand(w.w_ih, units_, true), operand(w.w_hh, units_, true),
-            operand(w.w_hr, outputs_, false), packer.bias(weights_, w, units_),
+    return {operand(w.w_ih, input_part()), operand(w.w_hh, recurrent_part()),
+            operand(w.w_hr, projection_part()), packer.bias(weights_, w, units_),
             packer.peepholes(weights_ + pitch_, w.peepholes, units_)};
   }
 
@@ -234,7 +252,8 @@ class alignas(kOwnLines) ForwardSlice {
   const Forward& call_;
   const Sizes& sizes_;
   const Packed* packed_;
-  bool pack_, shares_cell_;
+  const Plan& plan_;
+  bool shares_cell_;
   Range units_, outputs_;    // Of c and of h.
   int64_t columns_, pitch_;  // Of the gates.
   Range rows_;

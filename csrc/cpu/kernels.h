@@ -84,6 +84,7 @@ struct Product {
   bool descending = false;  // Visit the panels last to first.
   void* scratch = nullptr;  // rows * product_scratch(depth) bytes, for formats that convert A.
   Upcoming upcoming = {};
+  int64_t first_column = 0;  // Of `init` and `c`. Other than 0 only for Format::kFull in panels.
 };
 
 FL_INLINE constexpr int64_t product_scratch(int64_t depth) {

@@ -8,11 +8,21 @@
 
 namespace fl::cpu {
 
-// Either panels, or weight rows read in place.
+// Gate weights that only one product reads. It packs them as it goes, into lines that stay in L2.
+template <class T>
+struct LatePanels {
+  static constexpr int kRoom = 2;  // Panels, so that a thin last one can join its neighbour.
+  const View* weights = nullptr;   // Row-major.
+  Range units;
+  T* room = nullptr;
+};
+
+// Panels, or weight rows read in place, or panels to be made.
 template <class T>
 struct Operand {
   void multiply(const Kernels<T>& kernels, const Product<T>& product) const {
     if (rows.data) return kernels.product_in_place(product, rows);
+    if (late.weights) return pack_and_multiply(kernels, product, late);
     kernels.products[static_cast<int>(format)].run(product, panels);
   }
 
@@ -29,6 +39,7 @@ struct Operand {
   Panels panels = {};
   Format format = Format::kFull;
   WeightRows<T> rows = {};
+  LatePanels<T> late = {};
 };
 
 inline bool readable_in_place(const View& w) {
@@ -174,5 +185,33 @@ class Packer {
   const Kernels<T>& kernels_;
   int64_t lanes_, panel_;
 };
+
+// Each quarter of the rows fetches one gate's weights for the next panel.
+template <class T>
+void pack_and_multiply(const Kernels<T>& kernels, const Product<T>& all,
+                       const LatePanels<T>& late) {
+  constexpr int64_t kTileRows = 6;  // A multiple of every target's.
+  const Packer packer(kernels);
+  const View& w = *late.weights;
+  const int64_t lanes = kernels.lanes, end = late.units.end;
+  for (Range some{0, late.units.begin}; some.end < end;) {
+    some = {some.end, end - some.end < late.kRoom * lanes ? end : some.end + lanes};
+    const Operand<T> panel = packer.gates_transposed(late.room, w, some);
+    Product<T> part = all;
+    part.first_column = kGates * (some.begin - late.units.begin);
+    part.columns = packer.gate_columns(some.size());
+    for (int gate = 0; gate < kGates; ++gate) {
+      const Range rows = share(all.rows, gate, kGates, kTileRows);
+      part.rows = rows.size();
+      part.a = all.a + rows.begin;
+      part.init = all.init ? all.init + rows.begin : nullptr;
+      part.c = all.c + rows.begin;
+      if (some.end < end)
+        part.upcoming = {w.at<T>(gate * w.shape[0] / kGates + some.end),
+                         lanes * std::abs(w.strides[0]) * int64_t{sizeof(T)}};
+      panel.multiply(kernels, part);
+    }
+  }
+}
 
 }  // namespace fl::cpu

@@ -18,10 +18,13 @@ constexpr double kLeastWorthThreads = 4000;  // Cycles.
 constexpr double kTypicalMeeting = 600;
 
 // Reading weights in place costs a little for every token, less the longer their rows are.
-// Backward's packing transposes nothing, so it repays sooner.
+// Packing repays sooner in backward, which transposes nothing, and in one step, where the panels
+// never leave L2.
 bool repays_packing(const Lstm& call, const Job& job) {
   if (job.pass == Pass::kBackward) return call.steps * call.batch > 8;
-  return call.steps * call.batch >= std::clamp<int64_t>(call.weights.sizes.hidden / 8, 12, 64);
+  const int64_t hidden = call.weights.sizes.hidden;
+  if (call.steps == 1) return call.batch >= std::clamp<int64_t>(hidden / 4, 12, 28);
+  return call.steps * call.batch >= std::clamp<int64_t>(hidden / 8, 12, 64);
 }
 
 void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
@@ -76,6 +79,7 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   // With lengths a slice may hold more rows than its share.
   plan.block_rows = std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens,
                               resident ? kResidentBlockRows : kMostBlockRows});
+  plan.one_block = plan.block_rows >= rows;
   const int64_t steps = std::max<int64_t>(call.steps, 1);
   plan.chunk_steps =
       std::min(std::max<int64_t>(tokens / std::min(rows, plan.block_rows), 1), steps);

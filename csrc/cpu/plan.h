@@ -21,6 +21,9 @@ struct Plan {
   Range directions(int crew, int64_t count) const {
     return direction_crews == 2 ? Range{crew % 2, crew % 2 + 1} : Range{0, count};
   }
+  // Whether just one product reads a matrix each time that a slice starts on it.
+  bool projects_once() const { return one_block && chunk_steps >= window_steps; }
+  bool recurs_once() const { return one_block && window_steps == 1; }
   int64_t chunk_tokens() const { return chunk_steps * block_rows; }
 
   int direction_crews = 1, batch_slices = 1, unit_slices = 1;
@@ -28,6 +31,7 @@ struct Plan {
   int64_t block_rows = 1;
   int64_t chunk_steps = 1;     // Their inputs are projected in one product.
   int64_t window_steps = 1;    // Go through all layers before the next, which bounds the memory.
+  bool one_block = false;      // For each slice of the batch.
   bool pack = true;            // Whether plain weights are worth packing.
   bool copies_packed = false;  // Whether each crew works from its own copy of packed weights.
   bool forced = false;

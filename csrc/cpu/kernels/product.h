@@ -233,7 +233,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
                    .groups = depth ? ceil_div(lead + depth, F::kGroup) : 0,
                    .panel_stride = panels.stride,
                    .levels = levels,
-                   .column = column,
+                   .column = p.first_column + column,
                    .last_lanes = p.columns - column - (vectors - 1) * kVector,
                    .streams = bytes > kSureToFitL2,
                    .ahead_step = ahead_step};

@@ -231,6 +231,8 @@ def test_load_names_what_is_wrong(tmp_path):
         fused.load(model_of(*draw(0), "WBP"))
     with pytest.raises(ValueError, match="no LSTM node"):
         fused.load(as_model(helper.make_graph([], "empty", [], [])))
+    with pytest.raises(TypeError, match="model must be a path or a ModelProto, got int"):
+        fused.load(3)
     path = tmp_path / "cut.onnx"
     path.write_bytes(model_of(*draw(0), "WRBP").SerializeToString()[:-50])
     with pytest.raises(ValueError, match=r"cut\.onnx is damaged, or not an ONNX model"):

@@ -160,12 +160,14 @@ def load(model: str | os.PathLike[str] | onnx.ModelProto) -> list[Node]:
 
     Their weights must be initializers, or be computed from initializers and constants.
     """
-    if not isinstance(model, onnx.ModelProto):
+    if isinstance(model, str | os.PathLike):
         path = model
         try:
             model = onnx.load(path)
         except DecodeError as error:
             raise ValueError(f"{path} is damaged, or not an ONNX model ({error})") from None
+    elif not isinstance(model, onnx.ModelProto):
+        raise TypeError(f"model must be a path or a ModelProto, got {type(model).__name__}")
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     opsets = {entry.domain: entry.version for entry in model.opset_import}

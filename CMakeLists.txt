@@ -20,7 +20,7 @@ add_library(bindings STATIC csrc/bindings/intake.cpp csrc/bindings/read.cpp)
 target_link_libraries(bindings PUBLIC core pybind11::pybind11 Python::Module)
 
 add_subdirectory(csrc/cpu)
-pybind11_add_module(_cpu NO_EXTRAS csrc/bindings/cpu_module.cpp)
+pybind11_add_module(_cpu NO_EXTRAS csrc/bindings/cpu_module.cpp csrc/bindings/xla_handler.cpp)
 target_link_libraries(_cpu PRIVATE bindings cpu)
 install(TARGETS _cpu DESTINATION fused_lstm)
 

@@ -9,7 +9,7 @@ import pytest
 
 import fused_lstm as fl
 import fused_lstm.jax as fused
-from fused_lstm import _cpu, layouts, reference
+from fused_lstm import layouts, reference
 
 STEPS, BATCH, INPUT, HIDDEN = 5, 3, 4, 6
 WEIGHTS = fl.Weights.random(INPUT, HIDDEN, 2, bidirectional=True, seed=0)
@@ -68,21 +68,6 @@ def loss_of(function):
 def with_gradients(function, *arguments):
     gradient = jax.grad(loss_of(function), range(len(arguments)))
     return jax.jit(lambda *each: (function(*each), gradient(*each)))(*arguments)
-
-
-@pytest.fixture
-def native_tokens(monkeypatch):
-    """Steps times batch, for every native call."""
-    tokens = []
-    for name in ("forward", "backward"):
-        native = getattr(_cpu, name)
-
-        def counted(x, *rest, native=native):
-            tokens.append(x.shape[0] * x.shape[1])
-            return native(x, *rest)
-
-        monkeypatch.setattr(_cpu, name, counted)
-    return tokens
 
 
 def test_matches_a_scan():
@@ -153,6 +138,15 @@ def test_options_match_the_reference(options, tokens):
     assert_close(gradients, (dx, *expected[1:]))
 
 
+def test_a_plain_call_does_not_enter_python():
+    (cell,) = fl.Weights.random(INPUT, HIDDEN, seed=0).cells
+    weights = fl.Weights([cell._replace(peepholes=normal(3, HIDDEN))])
+    options = {"clip": 0.3, "coupled": True, "reverse": True}
+    function = jax.jit(partial(fused.fused_lstm, **options))
+    assert "callback" not in function.lower(X, weights).as_text()
+    assert_close(function(X, weights)[0], reference.fused_lstm(X, weights, **options))
+
+
 def test_the_state_is_the_carry_of_a_scan():
     weights = fl.Weights.random(INPUT, HIDDEN, 4, seed=0)
 
@@ -169,7 +163,7 @@ def test_the_state_is_the_carry_of_a_scan():
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_vmap_over_sequences_is_one_call(native_tokens, batch_first):
+def test_vmap_over_sequences_is_one_call(batch_first):
     x, mask = normal(STEPS, STEPS, 2, INPUT), flags(2, STEPS, STEPS)
     state = fl.State(normal(4, STEPS, HIDDEN), normal(4, STEPS, HIDDEN, 2))
 
@@ -184,9 +178,10 @@ def test_vmap_over_sequences_is_one_call(native_tokens, batch_first):
         each = [one(x[:, :, n], weights, (state.h, state.c[..., n]), mask[n]) for n in range(2)]
         return jax.tree.map(lambda *parts: jnp.stack(parts), *each)
 
-    actual = jax.block_until_ready(with_gradients(mapped, x, WEIGHTS, state))
-    assert set(native_tokens) == {2 * STEPS * STEPS}
-    assert_close(actual, with_gradients(looped, x, WEIGHTS, state))
+    assert_close(*(with_gradients(each, x, WEIGHTS, state) for each in (mapped, looped)))
+    program = jax.jit(jax.grad(loss_of(mapped), 1)).lower(x, WEIGHTS, state).as_text()
+    assert program.count("custom_call") == 2  # Forward and backward.
+    assert "while" not in program
 
 
 def test_vmap_over_models_seeds_and_gradients():
@@ -307,7 +302,9 @@ def test_what_has_no_gradient_says_so():
         jax.grad(loss_of(partial(fused.fused_lstm, clip=1.0)))(X, WEIGHTS)
 
 
-def test_a_bad_id_is_reported_when_the_call_runs():
+def test_a_bad_index_is_reported_when_the_call_runs():
+    with pytest.raises(Exception, match=r"fused_lstm: lengths"):
+        jax.block_until_ready(fused.fused_lstm(X, WEIGHTS, lengths=[1, STEPS + 1, 1]))
     with pytest.raises(Exception, match=r"IndexError.*ids"):
         fused.embedding_dropout(IDS + 1, TABLE, 0, batch_first=True).block_until_ready()
 

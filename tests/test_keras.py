@@ -12,7 +12,8 @@ import pytest
 
 import fused_lstm as fl
 import fused_lstm.keras as fused
-from fused_lstm import _cpu, layouts
+from fused_lstm import layouts
+from fused_lstm.keras import _backend
 
 # Keras says this of its own recurrent layers too.
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
@@ -92,15 +93,16 @@ def pair(wrap=lambda layer: layer, **settings):
 
 @pytest.fixture
 def native_calls(monkeypatch):
+    """What the layers hand to the kernels, whether it runs at once or is traced."""
     calls = []
-    for name in ("forward", "embed"):
-        native = getattr(_cpu, name)
+    for name in ("lstm", "embed"):
+        native = getattr(_backend._module, name)
 
         def counted(*arguments, native=native, name=name):
             calls.append(name)
             return native(*arguments)
 
-        monkeypatch.setattr(_cpu, name, counted)
+        monkeypatch.setattr(_backend._module, name, counted)
     return calls
 
 
@@ -229,7 +231,7 @@ def test_a_model_fits_saves_and_trades_weights_with_the_stock_one(tmp_path, nati
     target = np.float32(ids[:, :1] % 2)
     losses = model.fit(ids, target, epochs=25, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 3
-    assert {"forward", "embed"} == set(native_calls)
+    assert {"lstm", "embed"} == set(native_calls)
 
     expected = model.predict_on_batch(ids)
     model.save(tmp_path / "model.keras")
@@ -274,9 +276,11 @@ if BACKEND == "tensorflow":
 
         ours, stock = pair()
         assert_close(tf.function(ours, jit_compile=True)(X), stock(X))
+        assert not native_calls
         model = keras.Sequential([keras.Input(X.shape[1:]), ours])
         with pytest.raises(ValueError, match=r"use `with fused_lstm\.keras\.unfused"):
             model.export(tmp_path, verbose=False)
+        native_calls.clear()
         with fused.unfused():
             model.export(tmp_path, verbose=False)
         exported = tf.saved_model.load(tmp_path)

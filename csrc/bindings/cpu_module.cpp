@@ -3,6 +3,7 @@
 
 #include "bindings/gil.h"
 #include "bindings/operations.h"
+#include "bindings/xla_handler.h"
 #include "cpu/backend.h"
 
 namespace fl::bindings {
@@ -55,6 +56,11 @@ class CpuBackend {
  private:
   const cpu::Packed* packed_ = nullptr;
 };
+
+// XLA's own threads get no signals, and may still be running once Python has shut down.
+void* xla_forward(const xla::CallFrame* frame) {
+  return xla::forward(*frame, PyGILState_GetThisThreadState() ? poll_signals : nullptr);
+}
 
 void check_weights(py::handle weights, py::handle runtime) {
   named("Weights", [&] {
@@ -126,6 +132,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("release_memory", cpu::release_memory);
   module.attr("LEAST_RECYCLED") = cpu::kLeastRecycled;
   define_operations<CpuBackend>(module);
+  module.attr("xla_forward") = py::capsule(reinterpret_cast<void*>(xla_forward));
   module.def("check_weights", check_weights);
   module.def("check_forward", check_forward);
   py::class_<cpu::Packed>(module, "Packed")

@@ -81,6 +81,9 @@ def check_forward(
     /,
 ) -> dict[str, tuple[int, ...]]: ...
 
+# A capsule with csrc/bindings/xla_handler.h's forward, for `jax.ffi.register_ffi_target`.
+xla_forward: object
+
 # A uint8 array in memory that is used again once the array is gone, which saves page faults from
 # LEAST_RECYCLED bytes up.
 LEAST_RECYCLED: int

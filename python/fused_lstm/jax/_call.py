@@ -2,9 +2,11 @@
 
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, get_args
 
 import jax
+import numpy as np
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from fused_lstm import _cpu
@@ -15,7 +17,7 @@ from fused_lstm._packed import PackedWeights
 from fused_lstm._weights import Weights
 from fused_lstm.jax._embedding import Rows
 from fused_lstm.jax._embedding import Settings as TokenSettings
-from fused_lstm.jax._host import host_call, integer, like
+from fused_lstm.jax._host import direct_forward, host_call, integer, like
 
 
 class Settings(NamedTuple):
@@ -110,8 +112,31 @@ def _run(settings: Settings, inputs: Inputs, record: bool) -> tuple[Outputs, Arr
         x, weights, options = _native(settings, inputs)
         _cpu.forward(x, weights, inputs.state, (h, c), options, y, cells, tape, None)
 
-    results: tuple[Outputs, Array] = host_call(kernel, _results(settings, inputs, record), inputs)
-    return results
+    results = _results(settings, inputs, record)
+    if not (settings.packed or settings.tokens or settings.dropout):
+        return _run_directly(settings, inputs, *results)
+    outputs, tape = host_call(kernel, results, inputs)
+    return outputs, tape
+
+
+def _run_directly(
+    settings: Settings, inputs: Inputs, outputs: Outputs, tape: Any
+) -> tuple[Outputs, Array]:
+    """Entering Python would take longer than a step of a small model does."""
+    operands = [inputs.x, *(inputs.state or (None, None)), inputs.static]
+    operands += [inputs.lengths, inputs.mask, inputs.reset, *chain(*inputs.weights)]
+    *arrays, tape = direct_forward(
+        [*outputs, tape],
+        operands,
+        batch_first=bool(settings.batch_first),
+        clip=np.float64(settings.clip or 0),
+        coupled=bool(settings.coupled),
+        directions=np.int32(settings.directions),
+        output=np.int32(get_args(Output).index(settings.output)),
+        reverse=bool(settings.reverse),
+        transposed=settings.transposed,
+    )
+    return Outputs(*arrays), tape
 
 
 def _forward(settings: Settings, primals: Any) -> tuple[Outputs, Any]:

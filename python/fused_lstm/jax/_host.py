@@ -1,32 +1,44 @@
-"""The passage from traced values to the NumPy views that the kernels take."""
+"""The two passages from traced values to the kernels, and the types that go through them."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
+from jax.experimental.buffer_callback import Buffer, buffer_callback
 
+from fused_lstm import _cpu
 from fused_lstm._arrays import Array
+
+_TARGET = "fused_lstm_forward"
+jax.ffi.register_ffi_target(_TARGET, _cpu.xla_forward, platform="cpu")
+
+
+def direct_forward(results: Sequence[Any], operands: Sequence[Array], **attributes: Any) -> Any:
+    """Stages the call of csrc/bindings/xla_handler.cpp. None passes as a scalar, both ways."""
+
+    def filled(arrays: Sequence[Any]) -> list[Any]:
+        return [np.zeros((), bool) if array is None else array for array in arrays]
+
+    call: Any = jax.ffi.ffi_call(_TARGET, like(filled(results)), vmap_method="sequential")
+    outputs = varying_together(call(*varying_together(filled(operands)), **attributes), operands)
+    return [None if kind is None else output for kind, output in zip(results, outputs, strict=True)]
 
 
 def host_call(kernel: Callable[[Any, Any], None], results: Any, arguments: Any) -> Any:
-    """Stages `kernel(results, arguments)` on XLA's own buffers. Both are pytrees."""
-    argument_tree: Any
-    result_tree: Any
-    leaves, argument_tree = jax.tree.flatten(arguments)
+    """Stages `kernel(results, arguments)` on NumPy views of XLA's buffers. Both are pytrees."""
+    leaves = jax.tree.leaves(arguments)
     shapes, result_tree = jax.tree.flatten(results)
+    tree: Any = jax.tree.structure((results, arguments))
 
-    def callback(context: object, outputs: list[Any], *inputs: Any) -> None:
-        kernel(
-            result_tree.unflatten(map(np.asarray, outputs)),
-            argument_tree.unflatten(map(np.asarray, inputs)),
-        )
+    def callback(context: object, outputs: list[Buffer], *inputs: Buffer) -> None:
+        # `np.asarray` would take twice as long, looking for other protocols first.
+        kernel(*tree.unflatten(map(Buffer.__array__, (*outputs, *inputs))))
 
     outputs = buffer_callback(callback, shapes, vmap_method="sequential")(*leaves)
-    return result_tree.unflatten(varying_together(outputs, leaves))
+    return jax.tree.unflatten(result_tree, varying_together(outputs, leaves))
 
 
 def varying_together(tree: Any, others: Any = ()) -> Any:

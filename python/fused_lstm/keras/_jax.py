@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def can_run(tensor: Array) -> bool:
-    """Symbolic sizes mean an export, which cannot hold a call into Python."""
+    """Symbolic sizes mean an export, which cannot hold a call of the kernels."""
     return jax.default_backend() == "cpu" and not any(map(jax.export.is_symbolic_dim, tensor.shape))
 
 

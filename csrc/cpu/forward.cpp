@@ -30,15 +30,19 @@ class ForwardPass {
 
   // The caller's state is read first and written last, so an interrupted call leaves it whole.
   void run(Poll poll) {
-    state_.load();
     prefer_huge_pages(call_.y);
     if (call_.output == Output::kLast)
       for (int64_t row = 0; row < call_.batch; ++row) row_of<T>(call_.y, row).zero(sizes_.width());
-    if (call_.steps > 0)
-      run_team(plan_.team(), arena_, poll, [this](Worker& worker) {
-        plan_.layer_crews ? walk_wavefront(worker) : walk(worker);
-      });
-    if (call_.final) state_.store();
+    // Slices of the batch copy their own rows, which then stay in one core's cache.
+    const bool in_crews = plan_.batch_slices > 1;
+    if (!in_crews) state_.load(0);
+    run_team(plan_.team(), arena_, poll, [&](Worker& worker) {
+      if (in_crews) each_batch_slice(worker, [this](int slice) { state_.load(slice); });
+      if (call_.steps > 0) plan_.layer_crews ? walk_wavefront(worker) : walk(worker);
+      if (in_crews && call_.final && worker.commit())
+        each_batch_slice(worker, [this](int slice) { state_.store(slice); });
+    });
+    if (!in_crews && call_.final) state_.store(0);
   }
 
  private:
@@ -52,16 +56,29 @@ class ForwardPass {
             packed != nullptr};
   }
 
-  void walk(Worker& worker) {
-    for_each_piece({0, call_.steps}, plan_.window_steps, [&](Range window) {
-      for (int64_t layer = 0; layer < sizes_.layers; ++layer)
-        worker.each_crew([&](int crew) {
-          const Range directions = plan_.directions(crew, sizes_.directions);
-          for (int64_t direction = directions.begin; direction < directions.end; ++direction)
-            walk_cell(worker, crew, layer, direction, window);
-        });
-      return !worker.cancelled();
+  template <class Work>
+  void each_batch_slice(Worker& worker, Work work) {
+    const int parts_per_slice = plan_.direction_crews * plan_.unit_slices;
+    worker.each_part([&](int part, int) {
+      if (part % parts_per_slice == 0) work(part / parts_per_slice);
     });
+  }
+
+  // Crews meet after a layer only if they have a direction each.
+  void walk(Worker& worker) {
+    for_each_piece(
+        {0, sizes_.layers}, plan_.direction_crews > 1 ? 1 : sizes_.layers, [&](Range layers) {
+          worker.each_crew([&](int crew) {
+            const Range directions = plan_.directions(crew, sizes_.directions);
+            for_each_piece({0, call_.steps}, plan_.window_steps, [&](Range window) {
+              for (int64_t layer = layers.begin; layer < layers.end; ++layer)
+                for (int64_t direction = directions.begin; direction < directions.end; ++direction)
+                  walk_cell(worker, crew, layer, direction, window);
+              return !worker.cancelled();
+            });
+          });
+          return !worker.cancelled();
+        });
   }
 
   // Each crew takes a run of layers, and each crew is one window behind the crew below.

@@ -51,19 +51,20 @@ class ForwardState {
     return output;
   }
 
-  void load() {
-    for_each_row(call_.initial, 0,
+  void load(int batch_slice) {
+    for_each_row(call_.initial, batch_slice, 0,
                  [&](Strided<T> callers, T* own, int64_t count, int64_t cell, int64_t row) {
                    const bool reset =
-                       !call_.reversed(cell % sizes_.directions) && timeline_.resets(0, row);
-                   const int64_t given = call_.initial && !reset ? count : 0;
-                   callers.read(own, given);
-                   std::fill(own + given, own + padded(count), T(0));
+                       timeline_.resets(0, row) && !call_.reversed(cell % sizes_.directions);
+                   if (!call_.initial || reset) return void(std::fill_n(own, padded(count), T(0)));
+                   if (count % kMaxLanes)
+                     std::fill_n(own + padded(count) - kMaxLanes, kMaxLanes, T(0));
+                   callers.read(own, count);
                  });
   }
 
-  void store() const {
-    for_each_row(call_.final, call_.steps & position_mask(),
+  void store(int batch_slice) const {
+    for_each_row(call_.final, batch_slice, call_.steps & position_mask(),
                  [](Strided<T> callers, T* own, int64_t count, int64_t, int64_t) {
                    callers.write(own, count);
                  });
@@ -96,19 +97,18 @@ class ForwardState {
   }
 
   template <class Visit>
-  void for_each_row(const State& callers, int64_t position, Visit visit) const {
-    for (int64_t cell = 0; cell < sizes_.cells(); ++cell)
-      for (int slice = 0; slice < plan_.batch_slices; ++slice)
-        for (int64_t row = edges_[slice]; row < edges_[slice + 1]; ++row) {
-          const int64_t stream = timeline_.stream(row);
-          visit(row_of<T>(callers.h, cell, stream), h(cell, slice)(position, row).data,
-                sizes_.output(), cell, row);
-          for (int unit_slice = 0; unit_slice < plan_.unit_slices; ++unit_slice) {
-            const Range some = units(unit_slice);
-            visit(row_of<T>(callers.c, cell, stream).from(some.begin),
-                  c(cell, slice, unit_slice)(0, row).data, some.size(), cell, row);
-          }
-        }
+  void for_each_row(const State& callers, int batch_slice, int64_t position, Visit visit) const {
+    const Range rows{edges_[batch_slice], edges_[batch_slice + 1]};
+    for (int64_t cell = 0; cell < sizes_.cells(); ++cell) {
+      const auto plane = [&](const View& view, const Sequence<T>& own, int64_t at, Range columns) {
+        for (int64_t row = rows.begin; row < rows.end; ++row)
+          visit(row_of<T>(view, cell, timeline_.stream(row)).from(columns.begin), own(at, row).data,
+                columns.size(), cell, row);
+      };
+      plane(callers.h, h(cell, batch_slice), position, {0, sizes_.output()});
+      for (int unit_slice = 0; unit_slice < plan_.unit_slices; ++unit_slice)
+        plane(callers.c, c(cell, batch_slice, unit_slice), 0, units(unit_slice));
+    }
   }
 
   const Forward& call_;

@@ -186,7 +186,7 @@ void Worker::poll() {
   unpolled_ = 0;
   const int64_t now = now_ns();
   if (polled_ns_ == 0) polled_ns_ = now;
-  if (now - polled_ns_ < kInterval || cancelled()) return;
+  if (now - polled_ns_ < kInterval || team_.error) return;
   polled_ns_ = now;
   const uint64_t mode = float_mode();
   set_float_mode(mode & ~kFlushBits);
@@ -194,7 +194,7 @@ void Worker::poll() {
     team_.poll();
   } catch (const std::exception&) {
     team_.error = std::current_exception();
-    team_.cancelled = true;
+    team_.settle(Course::kCancelled);
   }
   set_float_mode(mode);
 }

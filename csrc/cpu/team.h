@@ -32,12 +32,20 @@ struct Progress {
   Ticket claimed, done;  // Apart, so that watching one does not slow down writing the other.
 };
 
+enum class Course { kOpen, kCancelled, kCommitted };
+
 struct Team {
+  // Returns whether the course is the one asked for. The first to ask decides.
+  bool settle(Course wanted) {
+    Course seen = Course::kOpen;
+    return course.compare_exchange_strong(seen, wanted) || seen == wanted;
+  }
+
   TeamShape shape;
   Poll poll;
   Progress* crews = nullptr;
   Progress* slices = nullptr;
-  std::atomic<bool> cancelled = false;
+  std::atomic<Course> course = Course::kOpen;
   std::exception_ptr error;
 };
 
@@ -113,7 +121,12 @@ class Worker {
   }
 
   // Once true, phases do nothing, and long loops should end.
-  bool cancelled() const { return team_.cancelled.load(std::memory_order_relaxed); }
+  bool cancelled() const {
+    return team_.course.load(std::memory_order_relaxed) == Course::kCancelled;
+  }
+
+  // If true, every later phase runs, and a signal's exception comes after the last.
+  bool commit() { return team_.settle(Course::kCommitted); }
 
   // For judging whether threads paid: time lost in long waits, and whose work this thread did.
   int64_t stalled_ns = 0, own_work = 0, others_work = 0;

@@ -86,7 +86,7 @@ class alignas(kOwnLines) BackwardSlice {
     w_ih_ = panels(depth_, largest_share(features, slices_, kernels.lanes));
     w_static_ = panels(depth_, statics_.size());
     w_hr_ = panels(sizes_.projection, units_.size());
-    dz_panel_ = panels(tokens, kernels.panel());
+
     inputs_ = panels(tokens,
                      std::max({features, call.static_features(), sizes_.output(), units_.size()}));
   }
@@ -352,24 +352,21 @@ class alignas(kOwnLines) BackwardSlice {
         }
       });
     const Operand<T> inputs = packer_.rows(inputs_, count, features, input);
-    const int64_t width = kernels_.panel();
     for (int64_t unit = units_.begin; unit < units_.end; unit += kernels_.lanes) {
-      // Copied, so that a tile's walk down the tokens stays within a few pages.
-      packer_.matrix(dz_panel_, dz.data + kGates * unit, dz.pitch, 1, count, width);
       int64_t rows = 0;
       packer_.for_each_gate_vector({unit, std::min(unit + kernels_.lanes, units_.end)},
                                    [&](int gate, Range some, int64_t column) {
                                      for (int64_t n = 0; n < some.size(); ++n, ++rows) {
-                                       lists_.a[rows] = dz_panel_ + column + n;
+                                       lists_.a[rows] = dz.data + kGates * unit + column + n;
                                        lists_.init[rows] = lists_.c[rows] =
                                            sum[gate * sizes_.hidden + some.begin + n];
                                      }
                                    });
       // With few tokens the time goes into writing, which is quickest a few whole rows at a time.
       for_each_piece({0, rows}, count <= 16 ? 4 : rows, [&](Range some) {
-        inputs.multiply(kernels_,
-                        {some.size(), features, count, lists_.a + some.begin,
-                         first ? nullptr : lists_.init + some.begin, lists_.c + some.begin, width});
+        inputs.multiply(kernels_, {some.size(), features, count, lists_.a + some.begin,
+                                   first ? nullptr : lists_.init + some.begin,
+                                   lists_.c + some.begin, dz.pitch});
         return true;
       });
     }
@@ -393,7 +390,7 @@ class alignas(kOwnLines) BackwardSlice {
   Matrix<T> dh_, dc_;                    // Carried, by row of the block.
   Matrix<T> fresh_, dc_kept_, dz_step_;  // By token of the step.
   Matrix<T> unprojected_, dz_by_gate_;   // By token of the chunk.
-  T *spare_, *bias_, *dz_panel_, *inputs_;
+  T *spare_, *bias_, *inputs_;
 };
 
 }  // namespace fl::cpu

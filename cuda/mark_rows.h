@@ -30,7 +30,7 @@ FL_DEVICE void mark_rows(const Marking& marking) {
   const Timeline& timeline = marking.timeline;
   each_by_warp(timeline.batch, [&](int64_t row) {
     const bool bad = is_bad_row(marking, row);
-    FL_UNROLL(1)  // Unrolled, it spills.
+    FL_UNROLL(1)  // Unrolled, it spills on sm_90.
     for (int64_t t = lane_index(); t == 0 || t < timeline.steps; t += kWarpSize) {
       const int bits = bad ? Mark::kBad | Mark::kActive
                            : timeline.active(t, row) * Mark::kActive |

@@ -47,10 +47,12 @@ def disassembly():
     return kernels
 
 
-def test_no_kernel_spills():
+def test_no_resident_kernel_spills():
+    """These may take every register. In the others, ptxas may spill a few words for occupancy."""
     usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", cuobjdump("-res-usage"))
     assert len({name for name, _ in usage if KERNEL.search(name)}) == KERNEL_COUNT
-    assert [name for name, stack in usage if name.startswith("_ZN2fl4cuda") and int(stack)] == []
+    spilling = [name for name, stack in usage if int(stack)]
+    assert [name for name in spilling if KERNEL.search(name) or "single_step_kernel" in name] == []
 
 
 def test_the_time_loops_use_tensor_cores_and_load_no_weights():

@@ -287,8 +287,8 @@ def test_a_variable_forces_a_tier(emulated, monkeypatch):
     ("absent", "error", "advice"),
     [
         ("fused_lstm._cuda", RuntimeError, "no CUDA back end.*FUSED_LSTM_CUDA=ON"),
-        ("cuda.pathfinder", RuntimeError, r"cuBLAS: pip install 'fused-lstm\[cuda\]'"),
-        ("cupy", ImportError, r"need CuPy: pip install 'fused-lstm\[cuda\]'"),
+        ("cuda.pathfinder", RuntimeError, "cuBLAS: install .* cuda extra"),
+        ("cupy", ImportError, "need CuPy: install .* cuda extra"),
     ],
 )
 def test_what_is_missing_is_named_with_its_remedy(emulated, absent, error, advice):

@@ -21,7 +21,7 @@ struct Layer {
 
   // Names a row of dropout draws, as core/masks.h lays them out.
   FL_INLINE uint64_t mask_key(Purpose purpose, int64_t place, int row, uint64_t counter) const {
-    return fl::mask_key(dropout.seed.get(), purpose, place, stream(row), counter);
+    return fl::mask_key(mask_family(dropout.seed.get(), purpose, place), stream(row), counter);
   }
 
   // A matrix with a row for every token.

@@ -20,7 +20,7 @@ struct Words {
   FL_INLINE bool knows(int64_t id) const { return id >= 0 && id < vocabulary; }
 
   FL_INLINE bool drops(int64_t id, int64_t t, int64_t stream) const {
-    return word_is_dropped(rate, seed.get(), scope, stream, step_offset + t, id);
+    return WordMask(rate, seed.get(), scope).drops(stream, step_offset + t, id);
   }
 
   Indices ids;

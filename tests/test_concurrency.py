@@ -156,14 +156,19 @@ def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind
     check(CPU, LARGE, backward=True)
 
 
-@pytest.mark.parametrize("steps", [1, 100_000])
-def test_the_process_exits_cleanly_while_daemon_threads_are_in_calls(steps):
+@pytest.mark.parametrize(("steps", "given"), [(1, "x"), (100_000, "x"), (1, "SlowToExport()")])
+def test_the_process_exits_cleanly_while_daemon_threads_are_in_calls(steps, given):
     script = f"""
 import threading, time, numpy as np, fused_lstm as fl
 weights, x = fl.Weights.random(64, 64), np.ones(({steps}, 4, 64), "float32")
+class SlowToExport:
+    __dlpack_device__ = x.__dlpack_device__
+    def __dlpack__(self, **options):
+        time.sleep(1e-3)
+        return x.__dlpack__(**options)
 def serve():
     while True:
-        fl.fused_lstm(x, weights, output="none")
+        fl.fused_lstm({given}, weights, output="none")
 for _ in range(3):
     threading.Thread(target=serve, daemon=True).start()
 time.sleep(0.3)

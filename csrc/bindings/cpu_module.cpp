@@ -17,15 +17,20 @@ void poll_signals() {
 
 class CpuBackend {
  public:
-  CpuBackend(Intake&, py::handle) {}
+  CpuBackend(Intake& intake, py::handle) : intake_(intake) {}
 
   static int64_t tape_width(const Sizes& sizes) { return cpu::tape_width(sizes); }
 
-  bool adopt_packed(py::handle given, Weights& weights) {
-    if (PyTuple_Check(given.ptr()) || !py::isinstance<cpu::Packed>(given)) return false;
-    packed_ = given.cast<const cpu::Packed*>();
-    weights = packed_->weights();
-    return true;
+  Weights weights(py::handle given, std::vector<CellWeights>& storage) {
+    if (!PyTuple_Check(given.ptr()) && py::isinstance<cpu::Packed>(given)) {
+      packed_ = given.cast<const cpu::Packed*>();
+      return packed_->weights();
+    }
+    const Weights weights = read_weights(intake_, given, storage);
+    if (size_of(weights.dtype) == 2 && weights.device == Device{})
+      fail(Fault::kType, "weights must be float32 or float64 on the CPU, got ", weights.dtype,
+           "; pack() them for inference on float32 input");
+    return weights;
   }
 
   void forward(const Forward& call) {
@@ -54,7 +59,30 @@ class CpuBackend {
   }
 
  private:
+  Intake& intake_;
   const cpu::Packed* packed_ = nullptr;
+};
+
+// Forward only: 16-bit weights, with float32 for everything else.
+class WideningBackend {
+ public:
+  WideningBackend(Intake& intake, py::handle) : intake_(intake) {}
+
+  static int64_t tape_width(const Sizes& sizes) { return cpu::tape_width(sizes); }
+
+  Weights weights(py::handle given, std::vector<CellWeights>& storage) {
+    Weights weights = read_weights(intake_, given, storage);
+    weights.dtype = widened(weights.dtype);
+    return weights;
+  }
+
+  void forward(const Forward& call) {
+    const WithoutGil released;
+    cpu::forward_widening(call, poll_signals);
+  }
+
+ private:
+  Intake& intake_;
 };
 
 // XLA's own threads get no signals, and may still be running once Python has shut down.
@@ -86,8 +114,7 @@ py::dict check_forward(py::handle x, py::handle weights, py::handle state, py::h
     Intake intake(none);
     Forward call;
     std::vector<CellWeights> storage;
-    if (!CpuBackend(intake, none).adopt_packed(weights, call.weights))
-      call.weights = read_weights(intake, weights, storage);
+    call.weights = CpuBackend(intake, none).weights(weights, storage);
     read_forward(intake, call, x, state, none, options, none, none, none);
     ResultShapes results;
     validate(call, record, cpu::tape_width, results);
@@ -108,11 +135,12 @@ std::unique_ptr<cpu::Packed> pack(py::handle given, const std::string& format) {
 // The masks themselves, for an adapter that has to apply them outside the kernels.
 bool unit_dropped(double p, int64_t seed, int purpose, int64_t place, int64_t stream,
                   int64_t counter, int64_t unit) {
-  return is_dropped(Rate(p), mask_key(seed, Purpose(purpose), place, stream, counter), unit);
+  const uint64_t family = mask_family(seed, Purpose(purpose), place);
+  return is_dropped(Rate(p), mask_key(family, stream, counter), unit);
 }
 
 bool word_dropped(double p, int64_t seed, int scope, int64_t stream, int64_t step, int64_t word) {
-  return word_is_dropped(Rate(p), seed, Scope(scope), stream, step, word);
+  return WordMask(Rate(p), seed, Scope(scope)).drops(stream, step, word);
 }
 
 py::array_t<std::uint8_t> recycled(int64_t bytes) {
@@ -132,6 +160,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("release_memory", cpu::release_memory);
   module.attr("LEAST_RECYCLED") = cpu::kLeastRecycled;
   define_operations<CpuBackend>(module);
+  define_forward<WideningBackend>(module, "forward_widening");
   module.attr("xla_forward") = py::capsule(reinterpret_cast<void*>(xla_forward));
   module.def("check_weights", check_weights);
   module.def("check_forward", check_forward);

@@ -23,14 +23,14 @@ class CudaBackend final : cuda::Caller {
 
   static int64_t tape_width(const Sizes& sizes) { return cuda::tape_width(sizes); }
 
-  bool adopt_packed(py::handle given, Weights& weights) {
-    if (PyTuple_Check(given.ptr())) return false;
+  Weights weights(py::handle given, std::vector<CellWeights>& storage) {
+    if (PyTuple_Check(given.ptr())) return read_weights(intake_, given, storage);
     if (!py::isinstance<Packed>(given))
       fail(Fault::kValue, "weights must be on the GPU like x, but were packed on the CPU");
     packed_ = given.cast<const Packed*>();
-    weights = read_weights(intake_, packed_->arrays, packed_cells_);
+    Weights weights = read_weights(intake_, packed_->arrays, packed_cells_);
     weights.cells = {};  // Which tells validation that they have no gradient.
-    return true;
+    return weights;
   }
 
   void forward(Forward call) {
@@ -62,9 +62,10 @@ class CudaBackend final : cuda::Caller {
   void on(Device device, Work work) {
     if (device != runtime_device())
       fail(Fault::kValue, "the arrays must be on ", runtime_device(), ", got ", device);
-    const auto stream = reinterpret_cast<cudaStream_t>(runtime_.attr("stream").cast<uintptr_t>());
-    const bool foreign = runtime_.attr("foreign").cast<bool>();
-    checks_indices_ = runtime_.attr("checks_indices").cast<bool>();
+    const auto stream =
+        reinterpret_cast<cudaStream_t>(attribute_of(runtime_, "stream").cast<uintptr_t>());
+    const bool foreign = attribute_of(runtime_, "foreign").cast<bool>();
+    checks_indices_ = attribute_of(runtime_, "checks_indices").cast<bool>();
     const WithoutGil released;
     cuda::Context context(device, stream, *this);
     work(context);
@@ -72,7 +73,7 @@ class CudaBackend final : cuda::Caller {
     if (foreign && !context.capturing()) context.wait();
   }
 
-  Device runtime_device() const { return {runtime_.attr("ordinal").cast<int>()}; }
+  Device runtime_device() const { return {attribute_of(runtime_, "ordinal").cast<int>()}; }
 
  private:
   void* allocate(int64_t bytes) override {

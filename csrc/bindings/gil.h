@@ -22,6 +22,28 @@ template <class Acquire>
   park.unwinding = false;
 }
 
+// Python code may let go of the GIL too. So these call it with no pybind11 temporary between it and
+// the park, which unwinding would release without the GIL.
+
+template <class Call>
+pybind11::object run_python(Call call) {
+  PyObject* result;
+  acquire_or_park([&] { result = call(); });
+  if (!result) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(result);
+}
+
+inline pybind11::object attribute_of(pybind11::handle self, const char* name) {
+  return run_python([&] { return PyObject_GetAttrString(self.ptr(), name); });
+}
+
+inline pybind11::object call_method(pybind11::handle self, const char* name,
+                                    const pybind11::tuple& arguments = pybind11::tuple(),
+                                    pybind11::handle keywords = {}) {
+  const pybind11::object method = attribute_of(self, name);
+  return run_python([&] { return PyObject_Call(method.ptr(), arguments.ptr(), keywords.ptr()); });
+}
+
 class WithoutGil {
  public:
   WithoutGil() = default;

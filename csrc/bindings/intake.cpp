@@ -7,6 +7,7 @@
 #include <string>
 
 #include "bindings/dlpack.h"
+#include "bindings/gil.h"
 #include "core/error.h"
 
 namespace fl::bindings {
@@ -124,6 +125,14 @@ const dlpack::ExchangeApi* exchange_api(py::handle array) {
 
 }  // namespace
 
+// Freeing an array may run Python code, or let go of the GIL.
+Intake::~Intake() {
+  acquire_or_park([this] {
+    for (py::object& capsule : capsules_) Py_DECREF(capsule.release().ptr());
+    for (Made& made : made_) Py_DECREF(made.array.release().ptr());
+  });
+}
+
 View Intake::view(py::handle array, const char* name) {
   if (py::isinstance<py::array>(array))
     return from_numpy(py::reinterpret_borrow<py::array>(array), name);
@@ -140,12 +149,13 @@ View Intake::from_capsule(py::handle array, const char* name) {
   if (!py::hasattr(array, "__dlpack__"))
     fail(Fault::kType, name, " must be an array, got ", Py_TYPE(array.ptr())->tp_name);
   try {
-    const int device_type = py::int_(py::tuple(array.attr("__dlpack_device__")())[0]);
+    const int device_type = py::int_(py::tuple(call_method(array, "__dlpack_device__"))[0]);
     const bool on_gpu = device_type == dlpack::kCuda || device_type == dlpack::kCudaManaged;
     const py::object stream =
-        on_gpu && !runtime_.is_none() ? py::object(runtime_.attr("dlpack_stream")) : py::none();
+        on_gpu && !runtime_.is_none() ? attribute_of(runtime_, "dlpack_stream") : py::none();
     capsules_.push_back(
-        array.attr("__dlpack__")("stream"_a = stream, "max_version"_a = py::make_tuple(1, 0)));
+        call_method(array, "__dlpack__", py::tuple(),
+                    py::dict("stream"_a = stream, "max_version"_a = py::make_tuple(1, 0))));
   } catch (const py::error_already_set& error) {
     if (!error.matches(PyExc_Exception)) throw;
     refuse_export(name, error);
@@ -181,7 +191,7 @@ View Intake::empty(const char* name, const Shape& shape, DType dtype) {
     const py::object runtime = runtime_.is_none()
                                    ? py::module_::import("fused_lstm._arrays").attr("NUMPY")
                                    : py::reinterpret_borrow<py::object>(runtime_);
-    array = runtime.attr("empty")(sizes, name_of(dtype));
+    array = call_method(runtime, "empty", py::make_tuple(sizes, name_of(dtype)));
   }
   made_.push_back({name, array});
   return view(array, name);

@@ -16,6 +16,7 @@ class Intake final : public Allocator {
  public:
   // `runtime` is a fused_lstm._arrays.Runtime, or None for NumPy.
   explicit Intake(py::handle runtime) : runtime_(runtime) {}
+  ~Intake();
 
   View view(py::handle array, const char* name);
   View optional(py::handle array, const char* name) {

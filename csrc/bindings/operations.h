@@ -2,7 +2,7 @@
 //
 //   static int64_t tape_width(const Sizes&);
 //   Backend(Intake&, py::handle runtime);          one per call
-//   bool adopt_packed(py::handle, Weights&);       true if these are its own packed weights
+//   Weights weights(py::handle, storage);          for forward, which also takes its own packs
 //   void forward(const Forward&);                  these five release the GIL while they work
 //   void backward(const Backward&);
 //   void embed(const Embedding&);
@@ -33,8 +33,7 @@ PyObject* forward(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
     Backend backend(intake, runtime);
     Forward call;
     std::vector<CellWeights> storage;
-    if (!backend.adopt_packed(weights, call.weights))
-      call.weights = read_weights(intake, weights, storage);
+    call.weights = backend.weights(weights, storage);
     read_forward(intake, call, x, state, final_state, options, out, cells, tape);
     validate(call, !tape.is_none(), Backend::tape_width, intake);
     backend.forward(call);
@@ -46,6 +45,15 @@ PyObject* forward(PyObject*, PyObject* const* arguments, Py_ssize_t count) try {
 }
 
 template <class Backend>
+void define_forward(py::module_& module, const char* name) {
+  static PyMethodDef direct[] = {
+      {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(forward<Backend>)),
+       METH_FASTCALL},
+      {}};
+  if (PyModule_AddFunctions(module.ptr(), direct) != 0) throw py::error_already_set();
+}
+
+template <class Backend>
 void define_operations(py::module_& module) {
   using py::handle;
 
@@ -54,11 +62,7 @@ void define_operations(py::module_& module) {
                return Backend::tape_width({0, hidden, projection, layers, directions});
              });
 
-  static PyMethodDef direct[] = {
-      {"forward", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(forward<Backend>)),
-       METH_FASTCALL},
-      {}};
-  if (PyModule_AddFunctions(module.ptr(), direct) != 0) throw py::error_already_set();
+  define_forward<Backend>(module, "forward");
 
   module.def("backward", [](handle x, handle weights, handle options, handle tape, handle upstream,
                             handle gradients, handle runtime) {

@@ -48,12 +48,15 @@ Rate read_rate(py::handle value, const char* name) {
   return validate_rate(name, read_number(value, name));
 }
 
+bool spells(py::handle value, const char* text) {
+  return PyUnicode_Check(value.ptr()) && PyUnicode_CompareWithASCIIString(value.ptr(), text) == 0;
+}
+
 // The position of `value` among `choices`.
 int read_choice(py::handle value, const char* name, std::initializer_list<const char*> choices) {
   int index = 0;
   for (const char* choice : choices) {
-    if (PyUnicode_Check(value.ptr()) && PyUnicode_CompareWithASCIIString(value.ptr(), choice) == 0)
-      return index;
+    if (spells(value, choice)) return index;
     ++index;
   }
   std::string listed;
@@ -130,8 +133,10 @@ void read_lstm(Intake& intake, Lstm& call, py::handle x, py::handle options) {
   if (const py::handle dropout = fields.next(); !dropout.is_none())
     call.dropout = read_dropout(intake, dropout, call.weights.device);
   if (!call.dropout.training) call.tokens.rate = Rate();
-  if (const py::handle precision = fields.next(); !precision.is_none())
-    call.tf32 = read_choice(precision, "precision", {"tf32"}) == 0;
+  if (const py::handle precision = fields.next(); !precision.is_none()) {
+    call.tf32 = spells(precision, "tf32");
+    if (!call.tf32) fail(Fault::kValue, "precision must be 'tf32' or None, got ", shown(precision));
+  }
   if (const py::handle clip = fields.next(); !clip.is_none()) {
     call.variant.clip = read_number(clip, "clip");
     if (!(call.variant.clip > 0)) fail(Fault::kValue, "clip must be positive, got ", shown(clip));

@@ -63,11 +63,6 @@ FL_INLINE uint64_t mask_key(uint64_t family, int64_t stream, uint64_t counter) {
   return scramble(scramble(family ^ static_cast<uint64_t>(stream)) ^ counter);
 }
 
-FL_INLINE uint64_t mask_key(uint64_t seed, Purpose purpose, int64_t place, int64_t stream,
-                            uint64_t counter) {
-  return mask_key(mask_family(seed, purpose, place), stream, counter);
-}
-
 // A uniform draw below 2^kDrawBits. `Units` is uint32_t or a vector of them. The multipliers are
 // from Wellons' search for low-bias 32-bit hashes.
 template <class Units>
@@ -102,10 +97,5 @@ class WordMask {
   Scope scope_;
   uint64_t family_;
 };
-
-FL_INLINE bool word_is_dropped(const Rate& rate, uint64_t seed, Scope scope, int64_t stream,
-                               uint64_t step, int64_t word) {
-  return WordMask(rate, seed, scope).drops(stream, step, word);
-}
 
 }  // namespace fl

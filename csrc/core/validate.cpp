@@ -14,6 +14,7 @@ struct Anchor {
   const char* name;
   DType dtype;
   Device device;
+  bool packed = false;  // Then `dtype` is that of the activations, and says nothing of the weights.
 };
 
 void expect_rank(const View& view, int rank, const char* axes) {
@@ -46,8 +47,9 @@ void expect(const View& view, const Shape& shape, DType dtype, const Anchor& anc
   if (!view) return;
   expect_device(view, anchor);
   if (view.dtype != dtype)
-    fail(Fault::kType, view.name, " must be ", dtype, " to go with ", anchor.dtype, " ",
-         anchor.name, ", got ", view.dtype);
+    fail(Fault::kType, view.name, " must be ", dtype, " to go with ",
+         anchor.packed ? "these packed" : name_of(anchor.dtype), " ", anchor.name, ", got ",
+         view.dtype);
   expect_shape(view, shape);
 }
 
@@ -145,7 +147,7 @@ void expect_gradient(const SparseRows& dtable, const Tokens& tokens) {
 
 Anchor validate_inputs(Lstm& call) {
   const Weights& weights = call.weights;
-  const Anchor anchor{"weights", weights.dtype, weights.device};
+  const Anchor anchor{"weights", weights.dtype, weights.device, weights.cells.empty()};
   Shape shape;
   if (call.tokens) {
     shape = validate(call.tokens, call.batch_first);

@@ -20,6 +20,9 @@ int64_t tape_width(const Sizes& sizes);
 void forward(const Forward& call, const Packed* packed, Poll poll);
 void backward(const Backward& call, Poll poll);
 
+// For weight arrays of 16 bits, in a call that is otherwise float32, `call.weights.dtype` included.
+void forward_widening(const Forward& call, Poll poll);
+
 void embed(const Embedding& call);
 void embed_backward(const Embedding& call, const SparseRows& dtable);
 void add_rows(const RowUpdate& call);

@@ -15,7 +15,7 @@ class BackwardPass {
         sizes_(call.weights.sizes),
         timeline_(call.timeline()),
         kernels_(kernels<T>()),
-        plan_(plan(call, {Pass::kBackward, kernels_.lanes, sizeof(T), sizeof(T), 1, false})),
+        plan_(plan(call, {Pass::kBackward, kernels_})),
         tape_(call, call.tape),
         edges_(batch_edges(plan_, timeline_, arena_)) {
     prefer_huge_pages(call.dx);

@@ -27,14 +27,6 @@ void scale_row(const Kernels<T>& kernels, Strided<T> to, T scale, Strided<T> fro
   }
 }
 
-// Calls work(range) on parts of [0, count), on as many threads as `bytes` of traffic deserve.
-template <class Work>
-void in_parts(int64_t count, int64_t bytes, Arena& arena, Work work) {
-  run_team(plan_copy(bytes), arena, nullptr, [&](Worker& worker) {
-    worker.each_part([&](int part, int parts) { work(share(count, part, parts)); });
-  });
-}
-
 Timeline checked_timeline(const Tokens& tokens) {
   const Timeline timeline{tokens.ids.shape[0], tokens.ids.shape[1]};
   check_ids(timeline, Indices(tokens.ids), tokens.table.shape[0]);

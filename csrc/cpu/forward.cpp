@@ -47,13 +47,8 @@ class ForwardPass {
 
  private:
   Job job(const Packed* packed) const {
-    const Format format = packed ? packed->format() : Format::kFull;
-    return {call_.tape ? Pass::kRecording : Pass::kInference,
-            kernels_.lanes,
-            sizeof(T),
-            weight_bytes<T>(format),
-            kernels_.products[static_cast<int>(format)].group,
-            packed != nullptr};
+    const Format format = packed ? packed->format() : format_of(call_.weights.cells[0].w_hh.dtype);
+    return {call_.tape ? Pass::kRecording : Pass::kInference, kernels_, format, packed != nullptr};
   }
 
   template <class Work>
@@ -163,6 +158,19 @@ void forward(const Forward& call, const Packed* packed, Poll poll) {
     check_indices(call, slot_limit(call));
     if (call.batch > 0) ForwardPass<T>(call, packed).run(poll);
   });
+}
+
+// Slices can read 16-bit weights in place, but only Packed can pack them.
+void forward_widening(const Forward& call, Poll poll) {
+  Weights weights = call.weights;
+  bool in_place = !repays_packing(call, Pass::kInference);
+  for (const CellWeights& cell : weights.cells)
+    in_place &= readable_in_place(cell.w_ih) && readable_in_place(cell.w_hh) &&
+                (!cell.w_hr || readable_in_place(cell.w_hr)) && !cell.peepholes;
+  if (in_place) return forward(call, nullptr, poll);
+  weights.dtype = weights.cells[0].w_hh.dtype;
+  const Packed packed(weights, name_of(weights.dtype));
+  forward(call, &packed, poll);
 }
 
 }  // namespace fl::cpu

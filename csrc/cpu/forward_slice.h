@@ -182,8 +182,9 @@ class alignas(kOwnLines) ForwardSlice {
       const auto [rows, gates, _] = part;
       if (!array) return {};
       if (in_place(array))
-        return {.rows = {array.at<T>(rows.begin), array.strides[0], array.strides[1],
-                         gates ? sizes_.hidden : 0, rows.size()}};
+        return {.format = format_of(array.dtype),
+                .rows = {array.at<char>(rows.begin * size_of(array.dtype)), array.strides[0],
+                         array.strides[1], gates ? sizes_.hidden : 0, rows.size()}};
       T* to = std::exchange(next, next + room(array, part));
       if (packs_late(array, part)) return {.late = {&array, rows, to}};
       return gates ? packer.gates_transposed(to, array, rows) : packer.transposed(to, array, rows);

@@ -29,6 +29,11 @@ inline constexpr int kMaxLanes = 16;
 enum class Format { kFull, kBFloat16, kFloat16, kInt8 };
 inline constexpr int kFormats = 4;
 
+template <class T>
+FL_INLINE constexpr int64_t bytes_per_weight(Format format) {
+  return format == Format::kFull ? sizeof(T) : format == Format::kInt8 ? 1 : 2;
+}
+
 // Products take k in blocks of at most this many, so that two blocks of a panel, 256 KB, stay in
 // L2.
 inline constexpr int64_t kDepthBlock = 512;
@@ -55,10 +60,10 @@ struct Panels {
   Levels levels = {};
 };
 
-// B read in place from a weight matrix, one row per column of B. One of its strides is 1.
-template <class T>
+// B read in place from a weight matrix, one row per column of B. One of its strides is 1; for the
+// 16-bit formats, k_stride.
 struct WeightRows {
-  const T* data;
+  const void* data;
   int64_t stride, k_stride;  // Elements from one row to the next, and along a row.
   int64_t gate_stride;       // Rows from one gate to the next; 0 if the columns are not gates.
   int64_t count;             // Rows per gate.
@@ -146,7 +151,7 @@ struct Kernels {
 
   int64_t lanes;
   ProductKernel<T> products[kFormats];  // Only kFull for double.
-  void (*product_in_place)(const Product<T>&, const WeightRows<T>&);
+  void (*products_in_place[kFormats])(const Product<T>&, const WeightRows&);  // Not for kInt8.
   void (*pack)(const Packing<T>&);
 
   void (*cells)(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant);

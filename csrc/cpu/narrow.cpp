@@ -13,17 +13,6 @@ namespace {
 using std::uint16_t;
 using std::uint8_t;
 
-float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-float from_float16(uint16_t bits) {
-  const uint32_t magnitude = bits & 0x7fff;
-  const float size =
-      magnitude < 0x400
-          ? static_cast<float>(magnitude) * 0x1p-24f
-          : std::bit_cast<float>((magnitude << 13) + ((magnitude < 0x7c00 ? 112u : 224u) << 23));
-  return bits & 0x8000 ? -size : size;
-}
-
 // A contiguous float32 array of the given shape in `storage`, zeroed.
 View in_storage(View like, std::vector<float>& storage) {
   storage.assign(like.count(), 0);

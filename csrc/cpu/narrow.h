@@ -1,12 +1,26 @@
 // Conversions between float panels and the narrow formats, for packing.
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "core/view.h"
 #include "cpu/kernels.h"
 
 namespace fl::cpu {
+
+inline float from_bfloat16(std::uint16_t bits) {
+  return std::bit_cast<float>(uint32_t{bits} << 16);
+}
+
+inline float from_float16(std::uint16_t bits) {
+  const uint32_t magnitude = bits & 0x7fff;
+  const float size =
+      magnitude < 0x400
+          ? static_cast<float>(magnitude) * 0x1p-24f
+          : std::bit_cast<float>((magnitude << 13) + ((magnitude < 0x7c00 ? 112u : 224u) << 23));
+  return bits & 0x8000 ? -size : size;
+}
 
 // Rewrites one float panel, [depth][width], as [depth / group][width][group]. For kInt8, `scales`
 // heads a column of rows `stride` apart, whose others receive the sums of each block of k.

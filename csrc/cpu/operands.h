@@ -4,6 +4,7 @@
 #include "core/arguments.h"
 #include "cpu/arena.h"
 #include "cpu/kernels.h"
+#include "cpu/narrow.h"
 #include "cpu/sequence.h"
 
 namespace fl::cpu {
@@ -21,7 +22,7 @@ struct LatePanels {
 template <class T>
 struct Operand {
   void multiply(const Kernels<T>& kernels, const Product<T>& product) const {
-    if (rows.data) return kernels.product_in_place(product, rows);
+    if (rows.data) return kernels.products_in_place[static_cast<int>(format)](product, rows);
     if (late.weights) return pack_and_multiply(kernels, product, late);
     kernels.products[static_cast<int>(format)].run(product, panels);
   }
@@ -38,12 +39,19 @@ struct Operand {
 
   Panels panels = {};
   Format format = Format::kFull;
-  WeightRows<T> rows = {};
+  WeightRows rows = {};
   LatePanels<T> late = {};
 };
 
+inline Format format_of(DType dtype) {
+  return dtype == DType::kBFloat16  ? Format::kBFloat16
+         : dtype == DType::kFloat16 ? Format::kFloat16
+                                    : Format::kFull;
+}
+
 inline bool readable_in_place(const View& w) {
-  return (w.strides[0] == 1 || w.strides[1] == 1) && w.data;
+  return (w.strides[1] == 1 || (w.strides[0] == 1 && format_of(w.dtype) == Format::kFull)) &&
+         w.data;
 }
 
 // What one slice of a cell's units multiplies by.
@@ -146,8 +154,7 @@ class Packer {
       const int64_t hidden = bias->shape[0] / kGates;
       for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
         T spare[kMaxLanes];
-        const T* values =
-            row_of<T>(*bias, gate * hidden + some.begin).contiguous(spare, some.size());
+        const T* values = as_scalars(spare, *bias, gate * hidden + some.begin, some.size());
         for (int64_t n = 0; n < some.size(); ++n) to[column + n] += values[n];
       });
     }
@@ -174,6 +181,15 @@ class Packer {
   }
 
  private:
+  // Part of a vector of T or of 16-bit numbers, in `spare` if need be.
+  static const T* as_scalars(T* spare, const View& vector, int64_t first, int64_t count) {
+    if (format_of(vector.dtype) == Format::kFull)
+      return row_of<T>(vector, first).contiguous(spare, count);
+    const auto widen = vector.dtype == DType::kBFloat16 ? from_bfloat16 : from_float16;
+    for (int64_t n = 0; n < count; ++n) spare[n] = widen(*vector.at<std::uint16_t>(first + n));
+    return spare;
+  }
+
   // Column-major weights go a vector of columns at a time, to be read in the order of memory.
   template <class Visit>
   void for_each_band(const View& w, Range columns, Visit visit) const {

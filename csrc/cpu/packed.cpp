@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cpu/narrow.h"
+#include "cpu/plan.h"
 
 namespace fl::cpu {
 namespace {
@@ -34,7 +35,7 @@ void Packed::pack(const Weights& weights) {
   const int64_t width = kernels.panel(), gate_columns = packer.gate_pitch(sizes.hidden);
   const int group = kernels.products[static_cast<int>(format_)].group;
   const auto panel_bytes = [&](int64_t depth) {
-    return round_up(round_up(depth, group) * width * weight_bytes<T>(format_), kCacheLine);
+    return round_up(round_up(depth, group) * width * bytes_per_weight<T>(format_), kCacheLine);
   };
   const auto matrix_bytes = [&](int64_t depth, int64_t columns) {
     const int64_t scales =
@@ -55,29 +56,33 @@ void Packed::pack(const Weights& weights) {
   const bool paired = size_of(weights.dtype) == 2;
   const bool direct = format_ == Format::kFull || (paired && group == 2);
   std::vector<T> staged;
-  std::vector<float> storage[3];
+  std::vector<float> storage;
   const auto pack_matrix = [&](const View& given, bool gates) {
-    const View w = paired ? as_pairs(given, storage[0]) : given;
+    const View w = paired ? as_pairs(given, storage) : given;
     const int64_t depth = given.shape[1], rows = gates ? sizes.hidden : w.shape[0];
     const int64_t rows_per_panel = gates ? kernels.lanes : width;
     const int64_t panels = ceil_div(rows, rows_per_panel), stride = panel_bytes(depth);
     char* data = take(matrix_bytes(depth, panels * width));
     float* scales =
         format_ == Format::kInt8 ? reinterpret_cast<float*>(data + panels * stride) : nullptr;
-    for (int64_t panel = 0; panel < panels; ++panel) {
+    const auto pack_panel = [&](int64_t panel, T* to) {
       const Range some{panel * rows_per_panel, std::min((panel + 1) * rows_per_panel, rows)};
-      char* to = data + panel * stride;
-      if (!direct) staged.assign(w.shape[1] * width, 0);
-      T* full = direct ? reinterpret_cast<T*>(to) : staged.data();
-      gates ? packer.gates_transposed(full, w, some) : packer.transposed(full, w, some);
-      if constexpr (std::is_same_v<T, float>) {
-        if (direct) continue;
-        if (paired) {
-          unpair_panel(to, full, depth, width);
-        } else {
-          narrow_panel(format_, to, scales ? scales + panel * width : nullptr, panels * width, full,
-                       depth, width, group);
-        }
+      gates ? packer.gates_transposed(to, w, some) : packer.transposed(to, w, some);
+    };
+    if (direct) {
+      Arena arena;
+      in_parts(panels, panels * stride, arena, [&](Range part) {
+        for (int64_t panel = part.begin; panel < part.end; ++panel)
+          pack_panel(panel, reinterpret_cast<T*>(data + panel * stride));
+      });
+    } else if constexpr (std::is_same_v<T, float>) {
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        staged.assign(w.shape[1] * width, 0);
+        pack_panel(panel, staged.data());
+        char* to = data + panel * stride;
+        paired ? unpair_panel(to, staged.data(), depth, width)
+               : narrow_panel(format_, to, scales ? scales + panel * width : nullptr,
+                              panels * width, staged.data(), depth, width, group);
       }
     }
     const Levels levels =
@@ -90,16 +95,14 @@ void Packed::pack(const Weights& weights) {
   edges_.push_back(next);
   for (const CellWeights& cell : weights.cells) {
     CellOperands<T>& operands = cells.operands.emplace_back();
-    const CellWeights vectors{.b_ih = as_float32(cell.b_ih, storage[0]),
-                              .b_hh = as_float32(cell.b_hh, storage[1]),
-                              .peepholes = as_float32(cell.peepholes, storage[2])};
-    operands.bias = packer.bias(reinterpret_cast<T*>(take(vector_bytes)), vectors, units);
+
+    operands.bias = packer.bias(reinterpret_cast<T*>(take(vector_bytes)), cell, units);
     operands.input = pack_matrix(cell.w_ih, true);
     operands.recurrent = pack_matrix(cell.w_hh, true);
     if (cell.w_hr) operands.projection = pack_matrix(cell.w_hr, false);
     if (cell.peepholes)
-      operands.peepholes =
-          packer.peepholes(reinterpret_cast<T*>(take(vector_bytes)), vectors.peepholes, units);
+      operands.peepholes = packer.peepholes(reinterpret_cast<T*>(take(vector_bytes)),
+                                            as_float32(cell.peepholes, storage), units);
     most_cell_bytes_ = std::max<int64_t>(most_cell_bytes_, next - edges_.back());
     edges_.push_back(next);
   }

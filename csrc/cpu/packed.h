@@ -65,9 +65,4 @@ class Packed {
   std::variant<Cells<float>, Cells<double>> cells_;
 };
 
-template <class T>
-constexpr int64_t weight_bytes(Format format) {
-  return format == Format::kFull ? sizeof(T) : format == Format::kInt8 ? 1 : 2;
-}
-
 }  // namespace fl::cpu

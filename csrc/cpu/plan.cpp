@@ -17,16 +17,6 @@ constexpr double kLeastWorthThreads = 4000;  // Cycles.
 // Backward's plan decides the order of its sums, so it may not depend on a measurement.
 constexpr double kTypicalMeeting = 600;
 
-// Reading weights in place costs a little for every token, less the longer their rows are.
-// Packing repays sooner in backward, which transposes nothing, and in one step, where the panels
-// never leave L2.
-bool repays_packing(const Lstm& call, const Job& job) {
-  if (job.pass == Pass::kBackward) return call.steps * call.batch > 8;
-  const int64_t hidden = call.weights.sizes.hidden;
-  if (call.steps == 1) return call.batch >= std::clamp<int64_t>(hidden / 4, 12, 28);
-  return call.steps * call.batch >= std::clamp<int64_t>(hidden / 8, 12, 64);
-}
-
 void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
   const int directions = static_cast<int>(call.weights.sizes.directions);
   const auto with = [&](int direction_crews, int unit_slices, int most_threads) {
@@ -115,9 +105,20 @@ void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, co
 
 }  // namespace
 
+// Reading weights in place costs a little for every token, less the longer their rows are.
+// Packing repays sooner in backward, which transposes nothing, and in one step, where the panels
+// never leave L2.
+bool repays_packing(const Lstm& call, Pass pass) {
+  if (forced.pack >= 0) return forced.pack != 0;
+  if (pass == Pass::kBackward) return call.steps * call.batch > 8;
+  const int64_t hidden = call.weights.sizes.hidden;
+  if (call.steps == 1) return call.batch >= std::clamp<int64_t>(hidden / 4, 12, 28);
+  return call.steps * call.batch >= std::clamp<int64_t>(hidden / 8, 12, 64);
+}
+
 Plan plan(const Lstm& call, const Job& job) {
   Plan plan;
-  plan.pack = forced.pack < 0 ? repays_packing(call, job) : forced.pack != 0;
+  plan.pack = repays_packing(call, job.pass);
   int threads = forced.threads                ? forced.threads
                 : job.pass == Pass::kBackward ? max_threads()
                                               : paying_threads();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/arguments.h"
+#include "cpu/kernels.h"
 #include "cpu/range.h"
 #include "cpu/team.h"
 
@@ -40,6 +41,15 @@ struct Plan {
 enum class Pass { kInference, kRecording, kBackward };
 
 struct Job {
+  template <class T>
+  Job(Pass pass, const Kernels<T>& kernels, Format format = Format::kFull, bool packed = false)
+      : pass(pass),
+        lanes(kernels.lanes),
+        scalar_bytes(sizeof(T)),
+        weight_bytes(bytes_per_weight<T>(format)),
+        group(packed ? kernels.products[static_cast<int>(format)].group : 1),
+        packed(packed) {}
+
   Pass pass;
   int64_t lanes;
   int64_t scalar_bytes, weight_bytes;
@@ -49,10 +59,21 @@ struct Job {
 
 Plan plan(const Lstm& call, const Job& job);
 
+// Whether the call is long enough to repay packing plain weights.
+bool repays_packing(const Lstm& call, Pass pass);
+
 // The first row of each of the plan's batch slices, then the end: equal in steps, not in rows.
 const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& arena);
 
 // The team for a pass that only moves this many bytes.
 TeamShape plan_copy(int64_t bytes);
+
+// Calls work(range) on parts of [0, count), on as many threads as `bytes` of traffic deserve.
+template <class Work>
+void in_parts(int64_t count, int64_t bytes, Arena& arena, Work work) {
+  run_team(plan_copy(bytes), arena, nullptr, [&](Worker& worker) {
+    worker.each_part([&](int part, int parts) { work(share(count, part, parts)); });
+  });
+}
 
 }  // namespace fl::cpu

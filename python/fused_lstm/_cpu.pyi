@@ -32,6 +32,9 @@ def forward(
     /,
 ) -> tuple[Array, Array]: ...
 
+# The same for plain weights of 16 bits, with float32 for every other array.
+forward_widening = forward
+
 # `x`, `weights` and `options` must hold the values that they had in forward.
 def backward(
     x: Array | Tokens,

@@ -37,6 +37,23 @@ def test_narrow_dtypes(place, dtype, kind):
         assert (found - truth).abs().max() <= bound
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (1, 7), (3, 2), (9, 5)])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_16_bit_inference_in_short_and_long_calls(dtype, steps, batch, layout):
+    options = {"num_layers": 2, "bidirectional": True, "proj_size": 21}
+    stock, fused = twins("LSTM", 35, 37, dtype=dtype, **options)
+    if layout == "columns":
+        fused.weight_hh_l1.data = fused.weight_hh_l1.data.T.contiguous().T
+    x, state = randn(steps, batch, 35, dtype=dtype), fused.zero_state(batch + 2)
+    with torch.no_grad():
+        y, _ = fused(x, state, inplace=True, slots=range(2, batch + 2))
+        expected = stock.double()(x.double())
+    actual = y, tuple(part[:, 2:] for part in state)
+    for found, truth in zip(floats(actual), floats(expected), strict=True):
+        assert (found - truth).abs().max() <= 4 * torch.finfo(dtype).eps * truth.abs().max()
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "LSTMCell"])
 def test_cpu_autocast(kind):
     stock, fused = twins(kind, 3, 4, dtype=torch.float32)

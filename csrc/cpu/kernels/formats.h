@@ -4,8 +4,9 @@
 //   Scalar, Sum        the type of C, and of one vector of accumulators
 //   kGroup, kBytes     the k per lane, and the bytes of one packed vector
 //   kSpare             registers that unpacking a vector needs
-//   Rows               the rows of A from one block of k on; prepare() converts them if need
-//   be weights(from)      one vector of B broadcast(from)    one group of A in every lane
+//   Rows               the rows of A from one block of k on, which prepare() may convert
+//   weights(from)      one vector of B
+//   broadcast(from)    one group of A in every lane
 //   multiply_add(sum, a, b)
 //   finish(sum, row, levels, column)   the sum as Scalars, given where its row of A starts
 #pragma once

@@ -73,13 +73,14 @@ void band_pass(const Product<T>& given, const Band<T>& given_band, int64_t row) 
 }
 
 template <class T>
-void product_column_major(const Product<T>& p, const WeightRows<T>& weights) {
+void product_column_major(const Product<T>& p, const WeightRows& weights) {
+  const T* const data = static_cast<const T*>(weights.data);
   const int gates = weights.gate_stride ? kGates : 1;
   int64_t k = 0;
   do {
     for (int gate = 0; gate < gates; ++gate) {
       const Band<T> band{
-          .weights = weights.data + gate * weights.gate_stride + (p.first_k + k) * weights.k_stride,
+          .weights = data + gate * weights.gate_stride + (p.first_k + k) * weights.k_stride,
           .next = gate + 1 < gates ? weights.gate_stride
                                    : kBandDepth * weights.k_stride - gate * weights.gate_stride,
           .k_stride = weights.k_stride,

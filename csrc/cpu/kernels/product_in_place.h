@@ -1,9 +1,8 @@
 // The product of rows with the caller's own weights, for calls too short to repay packing.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/kernels/formats.h"
 #include "cpu/kernels/product_column_major.h"
-#include "cpu/simd/simd.h"
 
 namespace fl::cpu {
 namespace {
@@ -40,25 +39,39 @@ FL_INLINE Quad<T> fold(const Vector<T> (&sums)[kQuad<T>]) {
   return parts[0];
 }
 
+template <class F>
+inline constexpr int64_t kItem = F::kBytes / kLanes<typename F::Scalar>;
+
+// The first `count` weights of a vector, and zeros.
+template <class F, class T = typename F::Scalar>
+FL_INLINE Vector<T> first_weights(const char* from, int64_t count) {
+  if constexpr (kItem<F> == sizeof(T)) return load_first(reinterpret_cast<const T*>(from), count);
+  char some[F::kBytes] = {};
+  __builtin_memcpy(some, from, count * kItem<F>);
+  return F::weights(some);
+}
+
 // `columns` of the quad exist in C.
-template <class T, int R>
-FL_INLINE void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], int64_t row,
+template <class F, int R, class T = typename F::Scalar>
+FL_INLINE void dot_tile(const Product<T>& p, const char* const (&quad)[kQuad<T>], int64_t row,
                         int64_t column, int64_t columns, const char* ahead, int64_t ahead_step) {
   Vector<T> sums[R][kQuad<T>];
-  const T *a[R], *w[kQuad<T>];
+  const T* a[R];
+  const char* w[kQuad<T>];
   unroll<kQuad<T>>([&](int q) FL_LAMBDA { w[q] = quad[q]; });
   unroll<R>([&](int r) FL_LAMBDA {
     a[r] = p.a[row + r];
     unroll<kQuad<T>>([&](int q) FL_LAMBDA { sums[r][q] = Vector<T>{}; });
   });
-  const auto accumulate = [&](auto fetch) FL_LAMBDA {
+  const auto accumulate = [&](int64_t k, int64_t count) FL_LAMBDA {
     Vector<T> held[kQuad<T>];
     unroll<kQuad<T>>([&](int q) FL_LAMBDA {
-      held[q] = fetch(w[q]);
+      const char* from = w[q] + k * kItem<F>;
+      held[q] = count == kLanes<T> ? F::weights(from) : first_weights<F>(from, count);
       if constexpr (R > 1) keep_in_register(held[q]);
     });
     unroll<R>([&](int r) FL_LAMBDA {
-      Vector<T> passing = fetch(a[r]);
+      Vector<T> passing = load_up_to(a[r] + k, count);
       keep_in_register(passing);
       unroll<kQuad<T>>([&](int q) FL_LAMBDA { sums[r][q] += passing * held[q]; });
     });
@@ -66,15 +79,14 @@ FL_INLINE void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], i
   const int64_t depth = p.depth;
   int64_t k = 0;
   for (; k + kLanes<T> <= depth; k += kLanes<T>) {
-    accumulate([k](const T* from) FL_LAMBDA { return load(from + k); });
+    accumulate(k, kLanes<T>);
     if constexpr (R > 2) {
       __builtin_prefetch(ahead);
       __builtin_prefetch(ahead + ahead_step);
       ahead += 2 * ahead_step;
     }
   }
-  if (k < depth)
-    accumulate([&](const T* from) FL_LAMBDA { return load_first(from + k, depth - k); });
+  if (k < depth) accumulate(k, depth & (kLanes<T> - 1));
 
   unroll<R>([&](int r) FL_LAMBDA {
     Quad<T> result = fold<T>(sums[r]);
@@ -90,31 +102,32 @@ FL_INLINE void dot_tile(const Product<T>& p, const T* const (&quad)[kQuad<T>], i
 }
 
 // Goes through the weights in the order of memory, with tiles of R rows and one less.
-template <class T, int R>
-void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int64_t tiles) {
+template <class F, int R, class T = typename F::Scalar>
+void product_by_rows(const Product<T>& given, const WeightRows& weights, int64_t tiles) {
   const Product<T> p = given;
-  const int64_t stride = weights.stride, gate_stride = weights.gate_stride, count = weights.count;
+  const int64_t stride = weights.stride * kItem<F>, gate_stride = weights.gate_stride,
+                count = weights.count;
   const int64_t full_tiles = p.rows - (R - 1) * tiles;
   const int gates = gate_stride ? kGates : 1;
   const int64_t quads = ceil_div(count, kQuad<T>);
-  const int64_t ahead_step = smaller(64, ceil_div(kQuad<T> * kVectorBytes, 2 * tiles));
+  const int64_t ahead_step = smaller(64, ceil_div(kQuad<T> * F::kBytes, 2 * tiles));
   for (int turn = 0; turn < gates; ++turn) {
     const int gate = p.descending ? gates - 1 - turn : turn;
-    const T* const first = weights.data + gate * gate_stride * stride + p.first_k;
+    const char* const first =
+        static_cast<const char*>(weights.data) + gate * gate_stride * stride + p.first_k * kItem<F>;
     for (int64_t done = 0; done < quads; ++done) {
       const uint64_t unit = (p.descending ? quads - 1 - done : done) * kQuad<T>;
       const int64_t column = gate_column<T>(unit, gate, gates, count);
-      const T* quad[kQuad<T>];
+      const char* quad[kQuad<T>];
       unroll<kQuad<T>>([&](int q)
                            FL_LAMBDA { quad[q] = first + smaller(unit + q, count - 1) * stride; });
-      const auto* ahead = reinterpret_cast<const char*>(quad[0]) +
-                          (p.descending ? -2 : 2) * kQuad<T> * stride * int64_t{sizeof(T)};
+      const char* ahead = quad[0] + (p.descending ? -2 : 2) * kQuad<T> * stride;
       for (int64_t index = 0, row = 0; index < (R == 1 ? 1 : tiles); ++index) {
         if (R == 1 || index < full_tiles) {
-          dot_tile<T, R>(p, quad, row, column, count - unit, ahead, ahead_step);
+          dot_tile<F, R>(p, quad, row, column, count - unit, ahead, ahead_step);
           row += R;
         } else if constexpr (R > 1) {
-          dot_tile<T, R - 1>(p, quad, row, column, count - unit, ahead, ahead_step);
+          dot_tile<F, R - 1>(p, quad, row, column, count - unit, ahead, ahead_step);
           row += R - 1;
         }
         ahead += p.depth / kLanes<T> * 2 * ahead_step;
@@ -123,13 +136,13 @@ void product_by_rows(const Product<T>& given, const WeightRows<T>& weights, int6
   }
 }
 
-template <class T>
-void product_in_place(const Product<T>& p, const WeightRows<T>& weights) {
+template <class F, class T = typename F::Scalar>
+void product_in_place(const Product<T>& p, const WeightRows& weights) {
   if (p.rows == 0) return;
   if (weights.k_stride != 1) return product_column_major(p, weights);
   const int64_t tiles = ceil_div(p.rows, kDotRows), rows = ceil_div(p.rows, tiles);
   unroll<kDotRows>([&](auto less) FL_LAMBDA {
-    if (rows == less + 1) product_by_rows<T, less + 1>(p, weights, tiles);
+    if (rows == less + 1) product_by_rows<F, less + 1>(p, weights, tiles);
   });
 }
 

@@ -8,10 +8,15 @@
 namespace fl::cpu {
 namespace {
 
+template <class F>
+constexpr auto kInPlace = product_in_place<F>;
+template <>
+constexpr auto kInPlace<WidenedInt8> = nullptr;
+
 template <class T, class... Narrow>
 constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
                               .products = {kProduct<Full<T>>, kProduct<Narrow>...},
-                              .product_in_place = product_in_place<T>,
+                              .products_in_place = {product_in_place<Full<T>>, kInPlace<Narrow>...},
                               .pack = pack<T>,
                               .cells = cells<T>,
                               .cell_gradients = cell_gradients<T>,

@@ -110,11 +110,18 @@ def check_scope(scope: str) -> None:
         raise ValueError(f"scope must be one of {_SCOPES}, got {scope!r}")
 
 
+def as_tensor(name: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor or a regular list of numbers: {error}") from None
+
+
 def _per_row(name: str, value: Any, shape: tuple[int, ...], device: torch.device) -> Tensor | None:
     """A copy on the call's device, so that the caller may reuse theirs before backward."""
     if value is None:
         return None
-    tensor = torch.as_tensor(value)
+    tensor = as_tensor(name, value)
     if tensor.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     flags = name in ("mask", "reset")
@@ -170,6 +177,9 @@ def with_extras(
     inputs, device = [x, static, *inputs[H:]], weight.device
     steps, batch = steps_and_batch(x, call.batch_first)
     sequence = (batch, steps) if call.batch_first else (steps, batch)
+    for name, flag in (("inplace", inplace), ("cells", cells)):
+        if not isinstance(flag, int):
+            raise TypeError(f"{name} must be True or False, got {type(flag).__name__}")
     if inplace:
         check_carried(inputs[H], inputs[C])
     elif slots is not None:
@@ -178,8 +188,6 @@ def with_extras(
         raise ValueError(f"output must be one of {_OUTPUTS}, got {output!r}")
     if precision not in (None, "tf32", "ieee"):
         raise ValueError(f"precision must be 'tf32', 'ieee' or None, got {precision!r}")
-    if not isinstance(cells, bool):
-        raise TypeError(f"cells must be True or False, got {type(cells).__name__}")
     if static is not None:
         check_tensor("static", static, (batch, static.shape[-1]), weight)
     if peepholes is not None:

@@ -71,7 +71,7 @@ class LSTMCell(nn.LSTMCell):
         _arguments.check_names(self, extras, _EXTRAS)
         for name in ("mask", "reset", "peepholes"):
             if extras.get(name) is not None:
-                extras[name] = torch.as_tensor(extras[name])[None]
+                extras[name] = _arguments.as_tensor(name, extras[name])[None]
         inplace = extras.get("inplace", False)
         if inplace:
             _arguments.check_carried(inputs[H], inputs[C])
@@ -87,7 +87,7 @@ class LSTMCell(nn.LSTMCell):
         _check_ranks(hx)
         for name in ("slots", "mask", "reset", "static"):
             if extras.get(name) is not None:
-                extras[name] = torch.as_tensor(extras[name])[None]
+                extras[name] = _arguments.as_tensor(name, extras[name])[None]
         as_given = hx is None or extras.get("slots") is not None
         if not as_given and any(part.dim() != 1 for part in hx):
             raise RuntimeError("hx must hold 1D tensors to go with a 1D input")

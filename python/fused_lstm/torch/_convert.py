@@ -34,6 +34,8 @@ def revert(model: Model) -> Model:
 
 
 def _swap(model: Model, classes: dict[type, type]) -> Model:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     for module in model.modules():
         new = classes.get(parametrize.type_before_parametrizations(module))
         if new is None:

@@ -122,13 +122,11 @@ def _staged(
     dtype = y_dtype if x.is_cuda else wide  # The CPU kernels have no 16-bit activations.
     cast = [_to(t, dtype) for t in (x, static, h)] + [_to(c, wide)]
     transformed = _is_transformed()
-    narrow = weights[0].itemsize == 2 and x.is_cpu and not (learns or transformed)
-    narrow = narrow and call.slots is None and is_eager(x)
+    # In inference they do read 16-bit weights.
+    narrow = weights[0].itemsize == 2 and x.is_cpu and not learns and is_eager(x)
     cast += [_to(weight, weights[0].dtype if narrow else dtype) for weight in weights]
 
-    if narrow:
-        y, h, c, cells = _kernels.forward_narrow(call, cast)
-    elif transformed:
+    if transformed:
         y, h, c, cells = _unfused.lstm(call, cast)
     elif not is_eager(x):
         # An exported program is nearly always for inference, whatever the mode was when exporting.

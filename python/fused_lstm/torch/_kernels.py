@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fused_lstm import _cpu
-from fused_lstm._arrays import Runtime, dtype_name, runtime_of
+from fused_lstm._arrays import Runtime, runtime_of
 from fused_lstm._embedding import SparseGradient
 from fused_lstm._native import backend
 from fused_lstm._options import Tokens
@@ -62,14 +62,20 @@ def _options(call: Call, static: Tensor | None, on_gpu: bool) -> tuple[Any, ...]
     )  # fmt: skip
 
 
+def _floats_of(x: Tensor | Tokens) -> Tensor:
+    """Results take their type from it, since on the CPU the weights may be narrower."""
+    floats: Tensor = x.table if isinstance(x, Tokens) else x
+    return floats
+
+
 def _empty_state(inputs: Inputs, batch: int) -> Pair:
     if inputs[H] is not None and inputs[H].is_contiguous() and inputs[C].is_contiguous():
         return torch.empty_like(inputs[H]), torch.empty_like(inputs[C])
-    weight_hh = inputs[WEIGHTS + 1]
-    gates, output = weight_hh.shape
+    like = _floats_of(inputs[X])
+    gates, output = inputs[WEIGHTS + 1].shape
     cells = (len(inputs) - WEIGHTS) // CELL_FIELDS
-    h = weight_hh.new_empty(cells, batch, output)
-    return h, _memory.empty_wide(weight_hh, cells, batch, gates // 4)
+    h = like.new_empty(cells, batch, output)
+    return h, _memory.empty_wide(like, cells, batch, gates // 4)
 
 
 def tape_sizes(call: Call, inputs: Inputs) -> tuple[int, int, int, int]:
@@ -93,17 +99,15 @@ def empty_results(
     """Room for the results, apart from what is given. It reads only shapes."""
     steps, batch = steps_and_batch(inputs[X], call.batch_first)
     h, c = final or _empty_state(inputs, batch)
-    weight_hh = inputs[WEIGHTS + 1]
-    gates, output = weight_hh.shape
+    like = _floats_of(inputs[X])
+    gates, output = inputs[WEIGHTS + 1].shape
     if y is None and call.output != "none":
         width = call.directions * output
         if call.output == "last":
-            y = weight_hh.new_empty(batch, width)
+            y = like.new_empty(batch, width)
         else:
-            y = _memory.empty_output(weight_hh, steps, batch, width, call.batch_first)
-    cells = (
-        _memory.empty_wide(weight_hh, steps, h.shape[0], batch, gates // 4) if call.cells else None
-    )
+            y = _memory.empty_output(like, steps, batch, width, call.batch_first)
+    cells = _memory.empty_wide(like, steps, h.shape[0], batch, gates // 4) if call.cells else None
     return y, h, c, cells
 
 
@@ -114,13 +118,17 @@ def forward(
     final: Pair | None = None,
     out: Tensor | None = None,
 ) -> Results:
-    """`final` receives the final state. Without it, and with slots, h and c are gathered rows."""
+    """`final` receives the final state. Without it, and with slots, h and c are gathered rows.
+
+    On the CPU, 16-bit weights go with float32 for everything else, and record no tape.
+    """
     x, static, h, c, first = inputs[: WEIGHTS + 1]
     if call.slots is not None and final is None:
         return _forward_gathered(call, inputs, tape, call.slots)
     results = y, final_h, final_c, cells = empty_results(call, inputs, final, out)
     native, runtime = native_for(first)
-    native.forward(
+    run = _cpu.forward_widening if first.itemsize == 2 and first.is_cpu else native.forward
+    run(
         x,
         (by_cell(inputs[WEIGHTS:]), call.directions),
         None if h is None else (h, c),
@@ -131,21 +139,6 @@ def forward(
         tape,
         runtime,
     )
-    return results
-
-
-def forward_narrow(call: Call, inputs: Inputs) -> Results:
-    """Inference on the CPU with 16-bit weights and float32 activations, without slots.
-
-    Packing them for this one call is quicker than widening them, and opens the 16-bit products.
-    """
-    x, static, h, c, *weights = inputs
-    packed = _cpu.Packed((by_cell(weights), call.directions), dtype_name(weights[0]))
-    like = x.new_empty(()).expand(weights[1].shape)  # Results take their type from `weight_hh`.
-    results = y, *final, cells = empty_results(call, (x, static, h, c, None, like, *weights[2:]))
-    state = None if h is None else (h, c)
-    options = _options(call, static, False)
-    _cpu.forward(x, packed, state, (final[0], final[1]), options, y, cells, None, None)
     return results
 
 

@@ -101,8 +101,11 @@ class LSTM(nn.RNNBase):
             if results is not None:
                 return results
         if isinstance(input, Tokens):
+            if not isinstance(input.table, Tensor):
+                raise TypeError(f"table must be a tensor, got {type(input.table).__name__}")
             if not isinstance(input.ids, Tensor):
-                input = input._replace(ids=torch.as_tensor(input.ids, device=weights[0].device))
+                ids = _arguments.as_tensor("ids", input.ids)
+                input = input._replace(ids=ids.to(weights[0].device))
             if input.ids.dim() != 2 or input.table.dim() != 2:
                 ranks = f"{input.ids.dim()}D and {input.table.dim()}D"
                 raise ValueError(f"Tokens must have 2D ids and a 2D table, got {ranks}")
@@ -173,7 +176,7 @@ class LSTM(nn.RNNBase):
         axes = {"slots": 0, "lengths": 0, "static": 0, "mask": 1, "reset": 1, "out": int(not last)}
         for name, axis in axes.items():
             if extras.get(name) is not None:
-                extras[name] = torch.as_tensor(extras[name]).unsqueeze(axis)
+                extras[name] = _arguments.as_tensor(name, extras[name]).unsqueeze(axis)
         given = hx
         if isinstance(hx, (tuple, list)) and extras.get("slots") is None:
             if any(part.dim() != 2 for part in hx):

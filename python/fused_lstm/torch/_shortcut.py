@@ -27,13 +27,13 @@ def applies(x: Any, hx: Any, extras: Any) -> bool:
     return (
         is_eager(x)
         and x.is_cpu
-        and (hx is None or type(hx) is tuple)
+        and (hx is None or isinstance(hx, tuple))
         and not torch._C._is_any_autocast_enabled()
         and (not extras or (extras == _IN_PLACE and hx is not None and not torch.is_grad_enabled()))
     )
 
 
-def lstm(module: Any, x: Tensor, hx: Any, weights: list[Any], inplace: bool) -> Any:
+def lstm(module: Any, x: Any, hx: Any, weights: list[Any], inplace: bool) -> Any:
     call = _CALLS[2 if module.bidirectional else 1, bool(module.batch_first)]
     try:
         if torch.is_grad_enabled():
@@ -101,5 +101,5 @@ class _StockLstm(FusedLstm):
 
 
 # `Function.apply` first looks for the transforms that `is_eager` has ruled out.
-_record = super(torch.autograd.Function, _StockLstm).apply  # type: ignore[misc]
-_record_step = super(torch.autograd.Function, FusedLstmCell).apply  # type: ignore[misc]
+_record: Any = super(torch.autograd.Function, _StockLstm).apply
+_record_step: Any = super(torch.autograd.Function, FusedLstmCell).apply

@@ -230,6 +230,8 @@ REFUSALS = [
     (IndexError, "slots", {"inplace": True, "slots": [0, 2]}),
     (ValueError, "lengths", {"inplace": True, "lengths": [1, 6]}),
     (TypeError, "lengths", {"lengths": [1.5, 2]}),
+    (TypeError, "lengths must be a tensor", {"lengths": "abc"}),
+    (TypeError, "inplace must be True or False", {"inplace": "no"}),
     (ValueError, "mask", {"mask": torch.ones(5, 1)}),
     (ValueError, "output", {"output": "first"}),
     (ValueError, "precision", {"precision": "fast"}),

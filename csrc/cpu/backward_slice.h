@@ -7,44 +7,9 @@
 
 #include <utility>
 
-#include "cpu/chunk.h"
-#include "cpu/operands.h"
+#include "cpu/weight_gradients.h"
 
 namespace fl::cpu {
-
-// Rows of a matrix that is contiguous along them.
-template <class T>
-struct Matrix {
-  T* operator[](int64_t row) const { return data + row * pitch; }
-  T* data = nullptr;
-  int64_t pitch = 0;
-};
-
-// One crew's sums over its rows, in the weights' own layout.
-template <class T>
-struct WeightSums {
-  Matrix<T> w_ih, w_hh, w_hr;
-  T* bias = nullptr;
-};
-
-// What the slices of a crew write in part and read in whole.
-template <class T>
-struct CrewBuffers {
-  Matrix<T> dz;         // By token of the chunk.
-  Matrix<T> dz_source;  // Summed by distinct word.
-  Matrix<T> dz_row;     // Summed over the steps of each row of the block.
-  Matrix<T> dh;         // By token, of the projection's result.
-};
-
-template <class T>
-struct BackwardCell : CellWalk<T> {
-  Sequence<T> gates, h;      // From the tape.
-  Sequence<T> dy[2];         // Terms of this direction's output gradient. Either may be absent.
-  const int64_t* last_step;  // By row: the only step that dy applies to. Null for all steps.
-  Sequence<T> dx, dstatic;   // Contiguous, or absent.
-  WeightSums<T> sums;        // Null if not wanted.
-  CrewBuffers<T> shared;
-};
 
 template <class T>
 class alignas(kOwnLines) BackwardSlice {
@@ -63,8 +28,9 @@ class alignas(kOwnLines) BackwardSlice {
         depth_(kGates * sizes_.hidden),
         columns_{kGates * units_.begin, kGates * units_.end},
         chunk_(arena, call, plan),
-        lists_(arena, std::max({plan.chunk_tokens(), kernels.panel(), sizes_.projection})),
-        cell_rows_(arena.take<CellGradientRow<T>>(plan.block_rows)) {
+        lists_(arena, plan.chunk_tokens()),
+        cell_rows_(arena.take<CellGradientRow<T>>(plan.block_rows)),
+        weight_gradients_(arena, kernels, call, plan, units_) {
     const auto matrix = [&](int64_t rows, int64_t columns) {
       return Matrix<T>{arena.take<T>(rows, padded(columns)), padded(columns)};
     };
@@ -80,15 +46,11 @@ class alignas(kOwnLines) BackwardSlice {
     if (!plan.pack) dz_by_gate_ = matrix(tokens, depth_);
     if (call.dropout.zoneout) dc_kept_ = matrix(rows, units_.size());
     if (sizes_.projection) unprojected_ = matrix(tokens, units_.size());
-    spare_ = arena.take<T>(std::max({sizes_.hidden, sizes_.output(), call.static_features()}));
-    bias_ = arena.take<T>(2, columns_.size());
+    spare_ = arena.take<T>(std::max(sizes_.hidden, sizes_.output()));
     w_hh_ = panels(depth_, outputs_.size());
     w_ih_ = panels(depth_, largest_share(features, slices_, kernels.lanes));
     w_static_ = panels(depth_, statics_.size());
     w_hr_ = panels(sizes_.projection, units_.size());
-
-    inputs_ = panels(tokens,
-                     std::max({features, call.static_features(), sizes_.output(), units_.size()}));
   }
 
   void begin_cell(const BackwardCell<T>& cell) {
@@ -100,8 +62,7 @@ class alignas(kOwnLines) BackwardSlice {
     if (w.w_hr)
       projection_ = packer_.matrix(w_hr_, w.w_hr.at<T>(0, units_.begin), w.w_hr.strides[0],
                                    w.w_hr.strides[1], sizes_.projection, units_.size());
-    std::fill_n(bias_, columns_.size(), T(0));
-    chunks_ = blocks_ = 0;
+    weight_gradients_.begin_cell();
   }
 
   void begin_block(const BackwardCell<T>& cell, Range rows) {
@@ -195,49 +156,26 @@ class alignas(kOwnLines) BackwardSlice {
     }
   }
 
-  // Adds the chunk to the weight gradients, and to the sums by word and by row.
+  // Adds the chunk to the sums by row and by word, and then to the weight gradients.
   void sum_chunk(const BackwardCell<T>& cell) {
-    const int64_t tokens = chunk_.token_count(), width = columns_.size();
-    const auto add = [&](T* sum, int64_t token, bool first = false) {
-      kernels_.add(sum, 1, cell.shared.dz[token] + columns_.begin, first ? nullptr : sum, width);
-    };
-    T* chunk_bias = bias_ + width;  // Summing in two levels keeps the rounding error down.
-    for (int64_t token = 0; token < tokens; ++token) {
+    for (int64_t token = 0; token < chunk_.token_count(); ++token) {
+      const auto add = [&](T* sum, bool first) {
+        sum += columns_.begin;
+        kernels_.add(sum, 1, cell.shared.dz[token] + columns_.begin, first ? nullptr : sum,
+                     columns_.size());
+      };
       const auto [position, row, source] = chunk_[token];
-      if (cell.sums.bias) add(chunk_bias, token, token == 0);
-      if (cell.static_features) add(cell.shared.dz_row[row - rows_.begin] + columns_.begin, token);
+      if (cell.static_features) add(cell.shared.dz_row[row - rows_.begin], false);
       if (cell.takes_words() && source != Chunk<T>::kNoSource)
-        add(cell.shared.dz_source[source] + columns_.begin, token,
-            chunk_.first_token(source) == token);
+        add(cell.shared.dz_source[source], chunk_.first_token(source) == token);
     }
-    if (cell.sums.bias && tokens > 0) kernels_.add(bias_, 1, chunk_bias, bias_, width);
-    if (!cell.sums.w_hh.data) return;
-
-    const bool first = chunks_++ == 0;
-    add_outer_products(cell.sums.w_ih, first, dz_by_source(cell), chunk_.source_count(),
-                       cell.features, [&](int64_t source) { return chunk_.sources()[source]; });
-    add_outer_products(cell.sums.w_hh, first, cell.shared.dz, tokens, sizes_.output(),
-                       [&](int64_t token) -> const T* {
-                         const T* h = cell.h(chunk_[token].position, chunk_[token].row).data;
-                         if (!call_.dropout.recurrent) return h;
-                         cell.masks.recurrent(spare_, h, nullptr, chunk_[token].row,
-                                              {0, sizes_.output()});
-                         return spare_;
-                       });
-    if (!sizes_.projection) return;
-    for (int64_t row = 0; row < sizes_.projection; ++row) {
-      lists_.a[row] = cell.shared.dh.data + row;
-      lists_.init[row] = lists_.c[row] = cell.sums.w_hr[row] + units_.begin;
-    }
-    packer_.matrix(inputs_, unprojected_.data, unprojected_.pitch, 1, tokens, units_.size())
-        .multiply(kernels_, {sizes_.projection, units_.size(), tokens, lists_.a,
-                             first ? nullptr : lists_.init, lists_.c, cell.shared.dh.pitch});
+    if (cell.sums.w_hh.data) weight_gradients_.add_chunk(cell, chunk_, unprojected_);
   }
 
   // The gradient of the chunk's input. That of a shared word all goes to its first token.
   void propagate_chunk(const BackwardCell<T>& cell) {
     if (!cell.dx) return;
-    const Matrix<T> dz = dz_by_source(cell);
+    const Matrix<T> dz = cell.dz_by_source();
     for (int64_t token = 0; token < chunk_.token_count(); ++token) {
       const auto [position, row, source] = chunk_[token];
       T* dx = cell.dx(cell.step_at(position), row).data + features_.begin;
@@ -269,13 +207,7 @@ class alignas(kOwnLines) BackwardSlice {
           .write(dc_of(row), units_.size());
     }
     if (cell.static_features == 0) return;
-    if (const Matrix<T>& w_ih = cell.sums.w_ih; w_ih.data)
-      add_outer_products(
-          {w_ih.data + cell.features, w_ih.pitch}, blocks_++ == 0, cell.shared.dz_row, rows_.size(),
-          cell.static_features, [&](int64_t r) -> const T* {
-            // The features of a row that never runs are padding.
-            return runs(cell, rows_.begin + r) ? cell.static_row(rows_.begin + r, spare_) : nullptr;
-          });
+    if (cell.sums.w_ih.data) weight_gradients_.add_block(cell, rows_);
     if (!cell.dstatic) return;
     for (int64_t r = 0; r < rows_.size(); ++r) {
       lists_.a[r] = cell.shared.dz_row[r];
@@ -286,9 +218,7 @@ class alignas(kOwnLines) BackwardSlice {
       cell.masks.input(lists_.c[r], lists_.c[r], 0, rows_.begin + r, static_columns(cell));
   }
 
-  void end_cell(const BackwardCell<T>& cell) {
-    if (cell.sums.bias) to_weight_order(cell.sums.bias, bias_, units_);
-  }
+  void end_cell(const BackwardCell<T>& cell) { weight_gradients_.end_cell(cell); }
 
  private:
   Range own(int64_t count) const { return share(count, slice_, slices_, kernels_.lanes); }
@@ -297,9 +227,6 @@ class alignas(kOwnLines) BackwardSlice {
   }
   T* dh_of(int64_t row) const { return dh_[row - rows_.begin]; }
   T* dc_of(int64_t row) const { return dc_[row - rows_.begin]; }
-  static Matrix<T> dz_by_source(const BackwardCell<T>& cell) {
-    return cell.takes_words() ? cell.shared.dz_source : cell.shared.dz;
-  }
 
   // Some columns of gate weights, for dz to multiply.
   Operand<T> dz_operand(T* panels, const View& w, Range columns) const {
@@ -312,21 +239,9 @@ class alignas(kOwnLines) BackwardSlice {
     if (weights.rows.data)
       for (int64_t r = 0; r < product.rows; ++r) {
         const T* dz = std::exchange(lists_.a[r], dz_by_gate_[r]);
-        to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden});
+        packer_.to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden}, sizes_.hidden);
       }
     weights.multiply(kernels_, product);
-  }
-
-  void to_weight_order(T* to, const T* columns, Range units) const {
-    packer_.for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
-      std::copy_n(columns + column, some.size(), to + gate * sizes_.hidden + some.begin);
-    });
-  }
-
-  static bool runs(const BackwardCell<T>& cell, int64_t row) {
-    for (int64_t t = 0; t < cell.timeline.length(row); ++t)
-      if (cell.timeline.active(t, row)) return true;
-    return false;
   }
 
   void zero_carry(int64_t row) {
@@ -337,39 +252,6 @@ class alignas(kOwnLines) BackwardSlice {
   void accumulate(T* sum, Strided<T> term, Range columns) {
     kernels_.add(sum, 1, term.from(columns.begin).contiguous(spare_, columns.size()), sum,
                  columns.size());
-  }
-
-  // sum[this slice's gate rows] (+)= the sum over k of dz[k] times the transpose of input(k)
-  template <class Input>
-  void add_outer_products(Matrix<T> sum, bool first, Matrix<T> dz, int64_t count, int64_t features,
-                          Input input) {
-    if (const T* only = count == 1 ? input(0) : nullptr)
-      return packer_.for_each_gate_vector(units_, [&](int gate, Range some, int64_t column) {
-        for (int64_t n = 0; n < some.size(); ++n) {
-          T* row = sum[gate * sizes_.hidden + some.begin + n];
-          kernels_.add(row, dz[0][columns_.begin + column + n], only, first ? nullptr : row,
-                       features);
-        }
-      });
-    const Operand<T> inputs = packer_.rows(inputs_, count, features, input);
-    for (int64_t unit = units_.begin; unit < units_.end; unit += kernels_.lanes) {
-      int64_t rows = 0;
-      packer_.for_each_gate_vector({unit, std::min(unit + kernels_.lanes, units_.end)},
-                                   [&](int gate, Range some, int64_t column) {
-                                     for (int64_t n = 0; n < some.size(); ++n, ++rows) {
-                                       lists_.a[rows] = dz.data + kGates * unit + column + n;
-                                       lists_.init[rows] = lists_.c[rows] =
-                                           sum[gate * sizes_.hidden + some.begin + n];
-                                     }
-                                   });
-      // With few tokens the time goes into writing, which is quickest a few whole rows at a time.
-      for_each_piece({0, rows}, count <= 16 ? 4 : rows, [&](Range some) {
-        inputs.multiply(kernels_, {some.size(), features, count, lists_.a + some.begin,
-                                   first ? nullptr : lists_.init + some.begin,
-                                   lists_.c + some.begin, dz.pitch});
-        return true;
-      });
-    }
   }
 
   const Kernels<T>& kernels_;
@@ -383,14 +265,14 @@ class alignas(kOwnLines) BackwardSlice {
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellGradientRow<T>* cell_rows_;
-  int64_t chunks_ = 0, blocks_ = 0;  // Added to the weight gradients so far.
+  WeightGradients<T> weight_gradients_;
 
   Operand<T> recurrent_, input_, static_, projection_;
   T *w_hh_, *w_ih_, *w_static_, *w_hr_;  // Their panels.
   Matrix<T> dh_, dc_;                    // Carried, by row of the block.
   Matrix<T> fresh_, dc_kept_, dz_step_;  // By token of the step.
   Matrix<T> unprojected_, dz_by_gate_;   // By token of the chunk.
-  T *spare_, *bias_, *inputs_;
+  T* spare_;
 };
 
 }  // namespace fl::cpu

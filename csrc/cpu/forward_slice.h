@@ -1,10 +1,8 @@
 // One thread's share of a cell going forward: some of the units, for a block of rows.
 #pragma once
 
-#include <utility>
-
 #include "cpu/chunk.h"
-#include "cpu/packed.h"
+#include "cpu/slice_weights.h"
 
 namespace fl::cpu {
 
@@ -32,8 +30,7 @@ class alignas(kOwnLines) ForwardSlice {
       : kernels_(kernels),
         call_(call),
         sizes_(call.weights.sizes),
-        packed_(packed),
-        plan_(plan),
+
         shares_cell_(plan.unit_slices > 1),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
         outputs_(sizes_.projection
@@ -41,6 +38,7 @@ class alignas(kOwnLines) ForwardSlice {
                      : units_),
         columns_(Packer(kernels).gate_columns(units_.size())),
         pitch_(Packer(kernels).gate_pitch(units_.size())),
+        weights_(arena, kernels, call, packed, plan, units_, outputs_),
         chunk_(arena, call, plan),
         lists_(arena, plan.chunk_tokens()),
         cell_rows_(arena.take<CellRow<T>>(plan.block_rows)),
@@ -50,36 +48,24 @@ class alignas(kOwnLines) ForwardSlice {
     if (call.static_features() > 0) static_ = arena.take<T>(plan.block_rows, pitch_);
     if (static_ || shares_cell_ || call.dropout.recurrent || call.dropout.zoneout)
       spare_ = arena.take<T>(plan.block_rows, spare_pitch_);
-    if (packed) {
-      if (packed->format() != Format::kFull)
-        scratch_ = arena.take<char>(
-            plan.chunk_tokens(),
-            product_scratch(std::max({sizes_.input, sizes_.width(), sizes_.hidden})));
-      if (plan.copies_packed) copy_ = arena.take<char>(packed->most_cell_bytes());
-      return;
-    }
-    int64_t most = 0;
-    for (const CellWeights& w : call.weights.cells)
-      most = std::max(most, room(w.w_ih, input_part()) + room(w.w_hh, recurrent_part()) +
-                                room(w.w_hr, projection_part()));
-    weights_ = arena.take<T>(most + 2 * pitch_);
+    if (packed && packed->format() != Format::kFull)
+      scratch_ = arena.take<char>(
+          plan.chunk_tokens(),
+          product_scratch(std::max({sizes_.input, sizes_.width(), sizes_.hidden})));
   }
 
   // `c` starts at this slice's first unit.
   void begin_block(const ForwardCell<T>& cell, Range rows, const Sequence<T>& c) {
     rows_ = rows;
     c_ = c;
-    if (std::exchange(operands_of_, cell.index) != cell.index &&
-        units_.size() + outputs_.size() > 0)
-      operands_ = packed_ ? from_packed(packed_->operands<T>(cell.index, copy_))
-                          : from_arrays(call_.weights.cells[cell.index]);
+    weights_.select(cell.index);
     if (cell.static_features == 0) return;
     for (int64_t r = 0; r < rows.size(); ++r) {
       lists_.a[r] = cell.static_row(rows.begin + r, spare(r));
-      lists_.init[r] = operands_.bias;
+      lists_.init[r] = weights_->bias;
       lists_.c[r] = static_ + r * pitch_;
     }
-    operands_.input.multiply(kernels_, {rows.size(), columns_, cell.static_features, lists_.a,
+    weights_->input.multiply(kernels_, {rows.size(), columns_, cell.static_features, lists_.a,
                                         lists_.init, lists_.c, 1, cell.features, false, scratch_});
   }
 
@@ -90,7 +76,7 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.init[source] = base(cell, chunk_[chunk_.first_token(source)].row);
       lists_.c[source] = projected_ + source * pitch_;
     }
-    operands_.input.multiply(
+    weights_->input.multiply(
         kernels_, {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
                    adds_base_late(cell) ? nullptr : lists_.init, lists_.c, 1, 0, false, scratch_});
   }
@@ -124,10 +110,10 @@ class alignas(kOwnLines) ForwardSlice {
                        h + units_.begin,
                        cell_writes_y(cell) ? cell.y(t, row).data + units_.begin : nullptr,
                        cell.gates ? cell.gates(t, row).data + kTapeVectors * units_.begin : nullptr,
-                       operands_.peepholes};
+                       weights_->peepholes};
     }
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
-    operands_.recurrent.multiply(
+    weights_->recurrent.multiply(
         kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
                    position % 2 == 1, scratch_, written_next(cell, t)});
     kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant);
@@ -141,59 +127,12 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.a[r] = cell.unprojected(0, r).data;
       lists_.c[r] = cell.h_at(position + 1, chunk_[tokens.begin + r].row) + outputs_.begin;
     }
-    operands_.projection.multiply(kernels_, {tokens.size(), outputs_.size(), sizes_.hidden,
+    weights_->projection.multiply(kernels_, {tokens.size(), outputs_.size(), sizes_.hidden,
                                              lists_.a, nullptr, lists_.c, 1, 0, false, scratch_});
     end_step(cell, position);
   }
 
  private:
-  // This slice's rows of one plain matrix.
-  struct Part {
-    Range rows;
-    bool gates, read_once;
-  };
-  Part input_part() const { return {units_, true, plan_.projects_once() && !static_}; }
-  Part recurrent_part() const { return {units_, true, plan_.recurs_once()}; }
-  Part projection_part() const { return {outputs_, false, false}; }
-
-  bool in_place(const View& w) const { return !plan_.pack && readable_in_place(w); }
-  static bool packs_late(const View& w, Part part) {
-    return part.read_once && w.data && w.inner_stride() == 1;
-  }
-  int64_t room(const View& w, Part part) const {
-    if (!w || in_place(w)) return 0;
-    const int64_t columns = packs_late(w, part) ? LatePanels<T>::kRoom * kernels_.panel()
-                            : part.gates        ? columns_
-                                                : part.rows.size();
-    return Packer(kernels_).size(w.shape[1], columns);
-  }
-
-  CellOperands<T> from_packed(const CellOperands<T>& all) const {
-    const int64_t width = kernels_.panel(), panel = units_.begin / kernels_.lanes;
-    return {all.input.from_panel(panel, width), all.recurrent.from_panel(panel, width),
-            all.projection.from_panel(outputs_.begin / width, width), all.bias + panel * width,
-            all.peepholes ? all.peepholes + panel * width : nullptr};
-  }
-
-  CellOperands<T> from_arrays(const CellWeights& w) const {
-    const Packer packer(kernels_);
-    T* next = weights_ + 2 * pitch_;
-    const auto operand = [&](const View& array, Part part) -> Operand<T> {
-      const auto [rows, gates, _] = part;
-      if (!array) return {};
-      if (in_place(array))
-        return {.format = format_of(array.dtype),
-                .rows = {array.at<char>(rows.begin * size_of(array.dtype)), array.strides[0],
-                         array.strides[1], gates ? sizes_.hidden : 0, rows.size()}};
-      T* to = std::exchange(next, next + room(array, part));
-      if (packs_late(array, part)) return {.late = {&array, rows, to}};
-      return gates ? packer.gates_transposed(to, array, rows) : packer.transposed(to, array, rows);
-    };
-    return {operand(w.w_ih, input_part()), operand(w.w_hh, recurrent_part()),
-            operand(w.w_hr, projection_part()), packer.bias(weights_, w, units_),
-            packer.peepholes(weights_ + pitch_, w.peepholes, units_)};
-  }
-
   // What the cell is about to write beyond the cache, if that is all this slice's own.
   Upcoming written_next(const ForwardCell<T>& cell, int64_t t) const {
     if (shares_cell_) return {};
@@ -203,7 +142,7 @@ class alignas(kOwnLines) ForwardSlice {
 
   // The part of a row's pre-activations that is the same at every step.
   const T* base(const ForwardCell<T>& cell, int64_t row) const {
-    return cell.static_features ? static_ + (row - rows_.begin) * pitch_ : operands_.bias;
+    return cell.static_features ? static_ + (row - rows_.begin) * pitch_ : weights_->bias;
   }
   static bool adds_base_late(const ForwardCell<T>& cell) {
     return cell.static_features && cell.shares_words();
@@ -252,15 +191,13 @@ class alignas(kOwnLines) ForwardSlice {
   const Kernels<T>& kernels_;
   const Forward& call_;
   const Sizes& sizes_;
-  const Packed* packed_;
-  const Plan& plan_;
+
   bool shares_cell_;
   Range units_, outputs_;    // Of c and of h.
   int64_t columns_, pitch_;  // Of the gates.
   Range rows_;
   Sequence<T> c_;
-  CellOperands<T> operands_;
-  int64_t operands_of_ = -1;  // The cell.
+  SliceWeights<T> weights_;
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellRow<T>* cell_rows_;
@@ -269,9 +206,7 @@ class alignas(kOwnLines) ForwardSlice {
   int64_t spare_pitch_;
   T* static_ = nullptr;  // [rows, pitch], bias included.
   T* spare_ = nullptr;   // [rows, spare_pitch]
-  T* weights_ = nullptr;
   char* scratch_ = nullptr;
-  char* copy_ = nullptr;
 };
 
 }  // namespace fl::cpu

@@ -170,6 +170,13 @@ class Packer {
     return to;
   }
 
+  // From the gate columns of some units to their places among the rows of a weight.
+  void to_weight_order(T* to, const T* columns, Range units, int64_t hidden) const {
+    for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
+      std::copy_n(columns + column, some.size(), to + gate * hidden + some.begin);
+    });
+  }
+
   // visit(gate, units of one vector, their first column), in the order of the columns.
   template <class Visit>
   void for_each_gate_vector(Range units, Visit visit) const {

@@ -52,12 +52,14 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   const Sizes& sizes = call.weights.sizes;
   const auto l2 = static_cast<double>(machine().l2_bytes);
   // Weights that stay in L2 want short chunks, which leave them there. Weights that do not want
-  // long ones, since each chunk fetches them again; so do words, to repeat, and weight gradients,
-  // which are read and written once per chunk.
+  // longer ones, since each chunk fetches them again; so do words, to repeat. The longest are for
+  // weight gradients, which each chunk reads and writes, and for projecting a call all at once.
+  const int64_t rows = std::max<int64_t>(ceil_div(call.batch, plan.batch_slices), 1);
   int64_t tokens = 1024;
+  if (job.pass != Pass::kBackward && (job.packed || call.steps * rows > tokens)) tokens = 256;
   const bool resident = model.weight_bytes(plan) < 0.75 * l2;
   if (resident) tokens = job.pass == Pass::kBackward ? 384 : 48;
-  if (call.tokens) tokens = std::max<int64_t>(tokens, 512);
+  if (call.tokens) tokens = resident ? 512 : 1024;
   // Signals are polled between products, so none may take more than a fraction of a second.
   constexpr double kMostMultiplyAdds = 2e10;
   const double weights = model.weight_bytes(plan) / static_cast<double>(job.weight_bytes);
@@ -65,7 +67,6 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
       std::clamp(kMostMultiplyAdds / weights, 24.0, static_cast<double>(tokens)));
   if (forced.chunk_tokens) tokens = forced.chunk_tokens;
 
-  const int64_t rows = std::max<int64_t>(ceil_div(call.batch, plan.batch_slices), 1);
   // With lengths a slice may hold more rows than its share.
   plan.block_rows = std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens,
                               resident ? kResidentBlockRows : kMostBlockRows});

@@ -27,6 +27,7 @@ def applies(x: Any, hx: Any, extras: Any) -> bool:
     return (
         is_eager(x)
         and x.is_cpu
+        and x.itemsize > 2
         and (hx is None or isinstance(hx, tuple))
         and not torch._C._is_any_autocast_enabled()
         and (not extras or (extras == _IN_PLACE and hx is not None and not torch.is_grad_enabled()))
@@ -55,11 +56,12 @@ def cell(x: Tensor, hx: Any, weights: list[Any], inplace: bool) -> Any:
         h, c = hx
         if torch.is_grad_enabled() and needs_gradient((*weights, x, h, c)):
             return _record_step(STEP, x, None, h, c, *weights)
-        state = advanced = h[None], c[None]
+        axes = None if x.dim() > 1 else (None, None)  # The steps, and a batch if there is none.
+        state = advanced = h[axes], c[axes]
         if not inplace:
             hx = h, c = torch.empty_like(h), torch.empty_like(c)
-            advanced = h[None], c[None]
-        _cpu.forward(x[None], (cells, 1), state, advanced, _STEP, None, None, None, None)
+            advanced = h[axes], c[axes]
+        _cpu.forward(x[axes], (cells, 1), state, advanced, _STEP, None, None, None, None)
     except _REFUSALS:
         return None
     if inplace:

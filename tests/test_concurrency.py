@@ -131,7 +131,9 @@ def test_a_containers_cpu_quota_limits_the_threads(files, threads, tmp_path):
     assert int(output) == threads
 
 
-@pytest.mark.parametrize("kind", ["one thread", "two threads", "recording", "backward"])
+@pytest.mark.parametrize(
+    "kind", ["one thread", "two threads", "one slice done", "recording", "backward"]
+)
 @isolated()
 def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind):
     """Counted in CPU time, which a loaded machine does not stretch."""
@@ -145,6 +147,12 @@ def test_ctrl_c_ends_a_long_call_within_a_second_and_leaves_the_state_whole(kind
     if kind == "backward":
         y, backward = fl.fused_lstm_vjp(x[:500], weights, output="last")
         call = functools.partial(backward, y)
+    if kind == "one slice done":
+        _cpu.force_plan(threads=2)
+        x, state = np.ones((10**4, 2, 1), np.float32), weights.zero_state(2)
+        call = functools.partial(
+            fl.fused_lstm, x, weights, state, lengths=[1, 10**4], output="last"
+        )
 
     signal.signal(signal.SIGPROF, signal.default_int_handler)
     start = time.thread_time()

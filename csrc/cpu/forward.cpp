@@ -169,7 +169,7 @@ void forward_widening(const Forward& call, Poll poll) {
                 (!cell.w_hr || readable_in_place(cell.w_hr)) && !cell.peepholes;
   if (in_place) return forward(call, nullptr, poll);
   weights.dtype = weights.cells[0].w_hh.dtype;
-  const Packed packed(weights, name_of(weights.dtype));
+  const Packed packed(weights, name_of(weights.dtype), true);
   forward(call, &packed, poll);
 }
 

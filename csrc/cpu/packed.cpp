@@ -21,14 +21,15 @@ Format format_named(const std::string& name, DType dtype) {
 
 }  // namespace
 
-Packed::Packed(const Weights& weights, const std::string& format)
+Packed::Packed(const Weights& weights, const std::string& format, bool for_one_call)
     : weights_{{}, weights.sizes, widened(weights.dtype), weights.device},
       format_(format_named(format, weights.dtype)) {
-  with_scalar(weights_.dtype, weights.device, "weights", [&]<class T>(T) { pack<T>(weights); });
+  with_scalar(weights_.dtype, weights.device, "weights",
+              [&]<class T>(T) { pack<T>(weights, for_one_call); });
 }
 
 template <class T>
-void Packed::pack(const Weights& weights) {
+void Packed::pack(const Weights& weights, bool threaded) {
   const Kernels<T>& kernels = cpu::kernels<T>();
   const Packer<T> packer(kernels);
   const Sizes& sizes = weights.sizes;
@@ -70,11 +71,12 @@ void Packed::pack(const Weights& weights) {
       gates ? packer.gates_transposed(to, w, some) : packer.transposed(to, w, some);
     };
     if (direct) {
-      Arena arena;
-      in_parts(panels, panels * stride, arena, [&](Range part) {
+      const auto pack_part = [&](Range part) {
         for (int64_t panel = part.begin; panel < part.end; ++panel)
           pack_panel(panel, reinterpret_cast<T*>(data + panel * stride));
-      });
+      };
+      Arena arena;
+      threaded ? in_parts(panels, panels * stride, arena, pack_part) : pack_part({0, panels});
     } else if constexpr (std::is_same_v<T, float>) {
       for (int64_t panel = 0; panel < panels; ++panel) {
         staged.assign(w.shape[1] * width, 0);

@@ -14,7 +14,9 @@ class Packed {
  public:
   // `format` is the name of the weights' dtype, or for float32 that of a narrow Format.
   // 16-bit weights pack about as fast as they copy, and then take and return float32.
-  Packed(const Weights& weights, const std::string& format);
+  // A pack `for_one_call` is made on all threads. One that lasts is not: its memory is new, and
+  // waiting for the system to clear it would count against them.
+  Packed(const Weights& weights, const std::string& format, bool for_one_call = false);
 
   const Weights& weights() const { return weights_; }  // Sizes and types, but no arrays.
   Format format() const { return format_; }
@@ -55,7 +57,7 @@ class Packed {
     std::vector<CellOperands<T>> operands;
   };
   template <class T>
-  void pack(const Weights& weights);
+  void pack(const Weights& weights, bool threaded);
 
   Weights weights_;
   Format format_;

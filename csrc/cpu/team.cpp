@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <utility>
 
 #include "cpu/machine.h"
 
@@ -57,8 +56,8 @@ class FlushDenormals {
 // Whether threads have been paying off for this caller. OpenMP's closing join waits for every
 // thread, so when cores are taken, or threads sleep between short calls, one thread is faster.
 // Calls earn credit for time saved and spend it on time lost; in debt, they run alone for long
-// enough to make the next attempt cheap in comparison. One loss of any size is pardoned, at first
-// and after a good record, since a thread may stall for 100 ms on memory that is new.
+// enough to make the next attempt cheap in comparison. That time grows with each debt since the
+// last good record, from none, because a few calls in a row may stall on memory that is new.
 class Ledger {
  public:
   bool in_debt() const { return alone_ns_ > 0; }
@@ -67,10 +66,10 @@ class Ledger {
   void record_shared(int64_t ns, int64_t ns_if_alone) {
     const int64_t saved = ns_if_alone - ns;
     credit_ns_ = std::min(credit_ns_ + (saved > 0 ? saved / 2 : saved), kMostCredit + ns);
-    pardons_ |= credit_ns_ >= kMostCredit;
+    if (credit_ns_ >= kMostCredit) patience_ = 0;
     if (credit_ns_ >= 0) return;
-    if (!std::exchange(pardons_, false))
-      alone_ns_ = std::min(kPatience * (kFreshCredit - credit_ns_), kLongestAlone);
+    alone_ns_ = std::min(patience_ * (kFreshCredit - credit_ns_), kLongestAlone);
+    patience_ = std::clamp<int64_t>(4 * patience_, 1, kMostPatience);
     credit_ns_ = kFreshCredit;
   }
 
@@ -78,10 +77,10 @@ class Ledger {
   static constexpr int64_t kFreshCredit = 300'000;    // Covers waking a sleeping thread.
   static constexpr int64_t kMostCredit = 10'000'000;  // Covers a stray time slice.
   static constexpr int64_t kLongestAlone = 1'000'000'000;
-  static constexpr int64_t kPatience = 16;
+  static constexpr int64_t kMostPatience = 16;
 
   int64_t credit_ns_ = kFreshCredit, alone_ns_ = 0;
-  bool pardons_ = true;
+  int64_t patience_ = 0;  // Time alone for each unit of time lost.
 };
 
 thread_local Ledger ledger;

@@ -12,7 +12,8 @@ struct Forced {
 
 constexpr int64_t kMostBlockRows = 192, kResidentBlockRows = 48;
 
-constexpr double kLeastWorthThreads = 4000;  // Cycles.
+// Cycles. Below this, threads save under a microsecond and then spin for milliseconds.
+constexpr double kLeastWorthThreads = 14000;
 
 // Backward's plan decides the order of its sums, so it may not depend on a measurement.
 constexpr double kTypicalMeeting = 600;

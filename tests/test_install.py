@@ -22,7 +22,7 @@ def test_the_stub_lists_what_the_native_module_exports():
     package = files("fused_lstm")
     assert (package / "py.typed").is_file()
     stub = (package / "_cpu.pyi").read_text()
-    declared = re.findall(r"^(?:def |class )?([A-Za-z]\w*)[(:]", stub, re.MULTILINE)
+    declared = re.findall(r"^(?:def |class )?([A-Za-z]\w*)(?:[(:]| = )", stub, re.MULTILINE)
     assert set(declared) == {name for name in vars(_cpu) if not name.startswith("_")}
 
 

@@ -131,6 +131,18 @@ def test_same_error_types(misuse, gradients):
         fused(*args)
 
 
+@pytest.mark.parametrize("gradients", [False, True])
+@pytest.mark.parametrize(("kind", "x", "h"), [("LSTM", X, H), ("LSTMCell", X[0], H[0])])
+def test_half_a_state_and_wider_input_are_refused(kind, x, h, gradients):
+    module = getattr(flt, kind)(3, 4)
+    with torch.set_grad_enabled(gradients):
+        for hx in ((None, h), (h, None), (None, None)):
+            with pytest.raises(TypeError, match="hx"):
+                module(x, hx)
+        with pytest.raises((RuntimeError, ValueError), match="input must be"):
+            module.bfloat16()(x, (h, h))
+
+
 def test_what_is_unsupported_says_so():
     with pytest.raises(NotImplementedError, match="complex64"):
         flt.LSTM(3, 4, dtype=torch.complex64)(X.to(torch.complex64))

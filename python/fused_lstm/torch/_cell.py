@@ -33,7 +33,7 @@ class LSTMCell(nn.LSTMCell):
         steps and layers. `precision` overrides PyTorch's switch for matrix products.
         """
         weights = _arguments.weights_of(self, _WEIGHT_NAMES)
-        if _shortcut.applies(input, hx, extras):
+        if _shortcut.applies(input, hx, weights, extras):
             results = _shortcut.cell(input, hx, weights, bool(extras))
             if results is not None:
                 return results

@@ -96,7 +96,7 @@ class LSTM(nn.RNNBase):
                 `fused_lstm.fused_lstm`.
         """
         weights = _arguments.weights_of(self, self._weight_names)
-        if _shortcut.applies(input, hx, extras) and not (self.training and self.dropout):
+        if _shortcut.applies(input, hx, weights, extras) and not (self.training and self.dropout):
             results = _shortcut.lstm(self, input, hx, weights, bool(extras))
             if results is not None:
                 return results

@@ -23,12 +23,12 @@ _SEQUENCE = {order: Options(batch_first=order) for order in (False, True)}
 _STEP = Options(output="none")
 
 
-def applies(x: Any, hx: Any, extras: Any) -> bool:
+def applies(x: Any, hx: Any, weights: list[Any], extras: Any) -> bool:
     return (
         is_eager(x)
         and x.is_cpu
-        and x.itemsize > 2
-        and (hx is None or isinstance(hx, tuple))
+        and weights[0].itemsize > 2
+        and (hx is None or (isinstance(hx, tuple) and len(hx) == 2 and hx[0] is not None))
         and not torch._C._is_any_autocast_enabled()
         and (not extras or (extras == _IN_PLACE and hx is not None and not torch.is_grad_enabled()))
     )
@@ -96,7 +96,7 @@ class _StockLstm(FusedLstm):
     @staticmethod
     def forward(ctx: Any, call: Call, tokens: Any, inplace: bool, *inputs: Any) -> Any:
         x, _, h, c, *weights = inputs
-        hx = None if h is None and c is None else (h, c)
+        hx = None if h is None else (h, c)
         y, (h, c), tape = _sequence(call, x, hx, weights, False, True)
         save(ctx, call, None, torch.from_numpy(tape), inputs)
         return y, h, c, None

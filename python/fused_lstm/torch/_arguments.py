@@ -177,8 +177,8 @@ def with_extras(
     inputs, device = [x, static, *inputs[H:]], weight.device
     steps, batch = steps_and_batch(x, call.batch_first)
     sequence = (batch, steps) if call.batch_first else (steps, batch)
-    for name, flag in (("inplace", inplace), ("cells", cells)):
-        if not isinstance(flag, int):
+    for name, flag, kind in (("inplace", inplace, int), ("cells", cells, bool)):
+        if not isinstance(flag, kind):
             raise TypeError(f"{name} must be True or False, got {type(flag).__name__}")
     if inplace:
         check_carried(inputs[H], inputs[C])

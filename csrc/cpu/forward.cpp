@@ -166,7 +166,7 @@ void forward_widening(const Forward& call, Poll poll) {
   bool in_place = !repays_packing(call, Pass::kInference);
   for (const CellWeights& cell : weights.cells)
     in_place &= readable_in_place(cell.w_ih) && readable_in_place(cell.w_hh) &&
-                (!cell.w_hr || readable_in_place(cell.w_hr)) && !cell.peepholes;
+                (!cell.w_hr || readable_in_place(cell.w_hr));
   if (in_place) return forward(call, nullptr, poll);
   weights.dtype = weights.cells[0].w_hh.dtype;
   const Packed packed(weights, name_of(weights.dtype), true);

@@ -13,12 +13,12 @@ namespace {
 using std::uint16_t;
 using std::uint8_t;
 
-// A contiguous float32 array of the given shape in `storage`, zeroed.
+// A contiguous float32 matrix of the given shape in `storage`, zeroed.
 View in_storage(View like, std::vector<float>& storage) {
   storage.assign(like.count(), 0);
   like.data = storage.data();
   like.dtype = DType::kFloat32;
-  like.strides[0] = like.shape.rank == 2 ? like.shape[1] : 1;
+  like.strides[0] = like.shape[1];
   like.strides[1] = 1;
   return like;
 }
@@ -80,16 +80,6 @@ void narrow_panel(Format format, char* to, float* scales, int64_t stride, const 
       for (int64_t n = 0; n < width; ++n)
         sums[n] += static_cast<float>(level(from[k * width + n], n));
   } while (k < depth);
-}
-
-View as_float32(const View& array, std::vector<float>& storage) {
-  if (!array || size_of(array.dtype) != 2) return array;
-  const View wide = in_storage(array, storage);
-  const auto widen = array.dtype == DType::kBFloat16 ? from_bfloat16 : from_float16;
-  for (int64_t i = 0; i < array.shape[0]; ++i)
-    for (int64_t j = 0; j < (array.shape.rank == 2 ? array.shape[1] : 1); ++j)
-      *wide.at<float>(i, j) = widen(*array.at<uint16_t>(i, j));
-  return wide;
 }
 
 View as_pairs(const View& matrix, std::vector<float>& storage) {

@@ -27,9 +27,6 @@ inline float from_float16(std::uint16_t bits) {
 void narrow_panel(Format format, char* to, float* scales, int64_t stride, const float* from,
                   int64_t depth, int64_t width, int group);
 
-// A float32 view of `array`. If that has 16 bits, its values are put in `storage`.
-View as_float32(const View& array, std::vector<float>& storage);
-
 // A 16-bit matrix as floats that each hold two k, which packing can move without looking at them.
 // It goes through `storage` unless its rows already are whole, aligned pairs.
 View as_pairs(const View& matrix, std::vector<float>& storage);

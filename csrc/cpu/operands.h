@@ -154,7 +154,7 @@ class Packer {
       const int64_t hidden = bias->shape[0] / kGates;
       for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
         T spare[kMaxLanes];
-        const T* values = as_scalars(spare, *bias, gate * hidden + some.begin, some.size());
+        const T* values = as_scalars(spare, some.size(), *bias, gate * hidden + some.begin);
         for (int64_t n = 0; n < some.size(); ++n) to[column + n] += values[n];
       });
     }
@@ -165,7 +165,9 @@ class Packer {
     if (!peepholes) return nullptr;
     std::fill_n(to, gate_columns(units.size()), T(0));
     for_each_gate_vector(units, [&](int gate, Range some, int64_t column) {
-      row_of<T>(peepholes, std::min(gate, 2), some.begin).read(to + column, some.size());
+      T spare[kMaxLanes];
+      const T* values = as_scalars(spare, some.size(), peepholes, std::min(gate, 2), some.begin);
+      std::copy_n(values, some.size(), to + column);
     });
     return to;
   }
@@ -188,12 +190,13 @@ class Packer {
   }
 
  private:
-  // Part of a vector of T or of 16-bit numbers, in `spare` if need be.
-  static const T* as_scalars(T* spare, const View& vector, int64_t first, int64_t count) {
-    if (format_of(vector.dtype) == Format::kFull)
-      return row_of<T>(vector, first).contiguous(spare, count);
-    const auto widen = vector.dtype == DType::kBFloat16 ? from_bfloat16 : from_float16;
-    for (int64_t n = 0; n < count; ++n) spare[n] = widen(*vector.at<std::uint16_t>(first + n));
+  // `count` elements along the last axis from [i, j] on, of T or of 16 bits, in `spare` if need be.
+  static const T* as_scalars(T* spare, int64_t count, const View& array, int64_t i, int64_t j = 0) {
+    if (format_of(array.dtype) == Format::kFull)
+      return row_of<T>(array, i, j).contiguous(spare, count);
+    const auto widen = array.dtype == DType::kBFloat16 ? from_bfloat16 : from_float16;
+    const auto narrow = row_of<std::uint16_t>(array, i, j);
+    for (int64_t n = 0; n < count; ++n) spare[n] = widen(*narrow.from(n).data);
     return spare;
   }
 

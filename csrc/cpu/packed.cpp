@@ -33,7 +33,7 @@ void Packed::pack(const Weights& weights, bool threaded) {
   const Kernels<T>& kernels = cpu::kernels<T>();
   const Packer<T> packer(kernels);
   const Sizes& sizes = weights.sizes;
-  const int64_t width = kernels.panel(), gate_columns = packer.gate_pitch(sizes.hidden);
+  const int64_t width = kernels.panel(), pitch = packer.gate_pitch(sizes.hidden);
   const int group = kernels.products[static_cast<int>(format_)].group;
   const auto panel_bytes = [&](int64_t depth) {
     return round_up(round_up(depth, group) * width * bytes_per_weight<T>(format_), kCacheLine);
@@ -43,10 +43,9 @@ void Packed::pack(const Weights& weights, bool threaded) {
         format_ == Format::kInt8 ? (depth / kDepthBlock + 2) * width * int64_t{sizeof(float)} : 0;
     return checked_product(ceil_div(columns, width), panel_bytes(depth) + scales);
   };
-  const int64_t vector_bytes = gate_columns * int64_t{sizeof(T)};
+  const int64_t vector_bytes = pitch * int64_t{sizeof(T)};
   for (const CellWeights& cell : weights.cells)
-    bytes_ += matrix_bytes(cell.w_ih.shape[1], gate_columns) +
-              matrix_bytes(sizes.output(), gate_columns) +
+    bytes_ += matrix_bytes(cell.w_ih.shape[1], pitch) + matrix_bytes(sizes.output(), pitch) +
               matrix_bytes(sizes.hidden, sizes.projection) +
               vector_bytes * (cell.peepholes ? 2 : 1);
   memory_ = Block::for_cache(bytes_);
@@ -97,14 +96,13 @@ void Packed::pack(const Weights& weights, bool threaded) {
   edges_.push_back(next);
   for (const CellWeights& cell : weights.cells) {
     CellOperands<T>& operands = cells.operands.emplace_back();
-
     operands.bias = packer.bias(reinterpret_cast<T*>(take(vector_bytes)), cell, units);
     operands.input = pack_matrix(cell.w_ih, true);
     operands.recurrent = pack_matrix(cell.w_hh, true);
     if (cell.w_hr) operands.projection = pack_matrix(cell.w_hr, false);
     if (cell.peepholes)
-      operands.peepholes = packer.peepholes(reinterpret_cast<T*>(take(vector_bytes)),
-                                            as_float32(cell.peepholes, storage), units);
+      operands.peepholes =
+          packer.peepholes(reinterpret_cast<T*>(take(vector_bytes)), cell.peepholes, units);
     most_cell_bytes_ = std::max<int64_t>(most_cell_bytes_, next - edges_.back());
     edges_.push_back(next);
   }

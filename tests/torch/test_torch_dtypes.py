@@ -54,6 +54,17 @@ def test_16_bit_inference_in_short_and_long_calls(dtype, steps, batch, layout):
         assert (found - truth).abs().max() <= 4 * torch.finfo(dtype).eps * truth.abs().max()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("steps", [1, 20])
+def test_16_bit_peepholes(dtype, steps):
+    _, fused = twins("LSTM", 5, 19, dtype=dtype)
+    x, peepholes = randn(steps, 2, 5, dtype=dtype), randn(1, 19, 3, dtype=dtype).transpose(1, 2)
+    with torch.no_grad():
+        found = fused(x, peepholes=peepholes)[0]
+        truth = fused.double()(x.double(), peepholes=peepholes.double())[0]
+    assert (found - truth).abs().max() <= 4 * torch.finfo(dtype).eps * truth.abs().max()
+
+
 @pytest.mark.parametrize("kind", ["LSTM", "LSTMCell"])
 def test_cpu_autocast(kind):
     stock, fused = twins(kind, 3, 4, dtype=torch.float32)

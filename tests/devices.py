@@ -73,7 +73,7 @@ class Cpu(Device):
 
     def __init__(self, isa):
         self.isa = isa
-        self.only_for_packs = "_" in isa  # Such as avx512_vnni.
+        self.only_for_packs = "_" in isa and not isa.endswith("winograd")  # Such as avx512_vnni.
 
     def __repr__(self):
         return f"Cpu({self.isa!r})"
@@ -97,6 +97,7 @@ class Cpu(Device):
             "chunk_tokens": int(rng.choice([1, 2, 3, 5, 8, 13, 32, 1000])),
             "pack": int(rng.integers(2)),
             "wavefront": int(rng.random() < 0.4),
+            "winograd": 1 if rng.random() < 0.7 else -1,
         }
 
     @contextlib.contextmanager

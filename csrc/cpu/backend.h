@@ -33,7 +33,8 @@ void use_instruction_set(const std::string& name);
 
 int max_threads();
 
-// For tests. Zero, or -1 for the two flags, leaves a choice to the plan.
-void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront);
+// For tests. Zero, or -1 for the flags, leaves a choice to the plan.
+void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront,
+                int winograd);
 
 }  // namespace fl::cpu

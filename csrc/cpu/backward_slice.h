@@ -30,12 +30,14 @@ class alignas(kOwnLines) BackwardSlice {
         chunk_(arena, call, plan),
         lists_(arena, plan.chunk_tokens()),
         cell_rows_(arena.take<CellGradientRow<T>>(plan.block_rows)),
-        weight_gradients_(arena, kernels, call, plan, units_) {
+        chunk_scratch_(plan.winograd_chunks ? arena.take<char>(kWinogradScratch) : nullptr),
+        step_scratch_(plan.winograd_steps ? chunk_scratch_ : nullptr),
+        weight_gradients_(arena, kernels, call, plan, units_, chunk_scratch_) {
     const auto matrix = [&](int64_t rows, int64_t columns) {
       return Matrix<T>{arena.take<T>(rows, padded(columns)), padded(columns)};
     };
     const auto panels = [&](int64_t depth, int64_t columns) {
-      return arena.take<T>(packer_.size(depth, columns));
+      return arena.take<T>(packer_.balanced_size(depth, columns));
     };
     const int64_t rows = plan.block_rows, tokens = plan.chunk_tokens();
     const int64_t features = std::max(call.step_features(), sizes_.layers > 1 ? sizes_.width() : 0);
@@ -56,9 +58,10 @@ class alignas(kOwnLines) BackwardSlice {
   void begin_cell(const BackwardCell<T>& cell) {
     const CellWeights& w = call_.weights.cells[cell.index];
     features_ = own(cell.features);
-    if (call_.steps > 1 || call_.dinitial) recurrent_ = dz_operand(w_hh_, w.w_hh, outputs_);
-    if (cell.dx) input_ = dz_operand(w_ih_, w.w_ih, features_);
-    if (cell.dstatic) static_ = dz_operand(w_static_, w.w_ih, static_columns(cell));
+    if (call_.steps > 1 || call_.dinitial)
+      recurrent_ = dz_operand(w_hh_, w.w_hh, outputs_, step_scratch_);
+    if (cell.dx) input_ = dz_operand(w_ih_, w.w_ih, features_, chunk_scratch_);
+    if (cell.dstatic) static_ = dz_operand(w_static_, w.w_ih, static_columns(cell), nullptr);
     if (w.w_hr)
       projection_ = packer_.matrix(w_hr_, w.w_hr.at<T>(0, units_.begin), w.w_hr.strides[0],
                                    w.w_hr.strides[1], sizes_.projection, units_.size());
@@ -120,6 +123,7 @@ class alignas(kOwnLines) BackwardSlice {
                        sizes_.projection ? unprojected_[token] : nullptr};
       lists_.a[r] = cell.shared.dh[token];
       lists_.c[r] = fresh_[r];
+      prefetch_rows(cell, position, row);
     }
     if (sizes_.projection)
       projection_.multiply(
@@ -145,7 +149,7 @@ class alignas(kOwnLines) BackwardSlice {
     multiply_dz(recurrent_,
                 {tokens.size(), round_up(outputs_.size(), kernels_.lanes), depth_, lists_.a,
                  dropout.zoneout && !dropout.recurrent ? lists_.init : nullptr, lists_.c, 1, 0,
-                 position % 2 == 1, nullptr,
+                 position % 2 == 1,
                  position > 0 && slices_ == 1 ? cell.gates.span(cell.step_at(position - 1), rows_)
                                               : Upcoming{}});
     if (!dropout.recurrent) return;
@@ -228,10 +232,13 @@ class alignas(kOwnLines) BackwardSlice {
   T* dh_of(int64_t row) const { return dh_[row - rows_.begin]; }
   T* dc_of(int64_t row) const { return dc_[row - rows_.begin]; }
 
-  // Some columns of gate weights, for dz to multiply.
-  Operand<T> dz_operand(T* panels, const View& w, Range columns) const {
-    if (!dz_by_gate_.data || !readable_in_place(w)) return packer_.gates(panels, w, columns);
-    return {.rows = {w.at<T>(0, columns.begin), w.strides[1], w.strides[0], 0, columns.size()}};
+  // Some columns of gate weights, for dz to multiply. With `scratch`, by Winograd's product.
+  Operand<T> dz_operand(T* panels, const View& w, Range columns, char* scratch) const {
+    if (dz_by_gate_.data && readable_in_place(w))
+      return {.rows = {w.at<T>(0, columns.begin), w.strides[1], w.strides[0], 0, columns.size()}};
+    const Operand<T> plain = packer_.gates(panels, w, columns);
+    if (!scratch || !suits_winograd(depth_, columns.size())) return plain;
+    return packer_.balanced(panels, depth_, columns.size(), false, scratch);
   }
 
   // Weights in place need the rows of dz, in lists_.a, rearranged into their own order.
@@ -242,6 +249,14 @@ class alignas(kOwnLines) BackwardSlice {
         packer_.to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden}, sizes_.hidden);
       }
     weights.multiply(kernels_, product);
+  }
+
+  // What the end of the chunk and the next step will read of a row.
+  void prefetch_rows(const BackwardCell<T>& cell, int64_t position, int64_t row) const {
+    cell.h(position, row).prefetch(sizes_.output());
+    if (!cell.takes_words()) cell.input(cell.step_at(position), row).prefetch(cell.features);
+    if (position > 0 && cell.dy[0])
+      cell.dy[0](cell.step_at(position - 1), row).from(outputs_.begin).prefetch(outputs_.size());
   }
 
   void zero_carry(int64_t row) {
@@ -265,6 +280,7 @@ class alignas(kOwnLines) BackwardSlice {
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellGradientRow<T>* cell_rows_;
+  char *chunk_scratch_, *step_scratch_;  // For Winograd's product, or null.
   WeightGradients<T> weight_gradients_;
 
   Operand<T> recurrent_, input_, static_, projection_;

@@ -10,6 +10,8 @@ namespace {
 
 // Round figures for a recent server core.
 constexpr double kMultiplyAdd = 0.5;  // Of one vector.
+constexpr double kTallPairs = 0.78;   // The share of that in Winograd's product.
+constexpr double kBalanceElement = 0.35;
 constexpr double kCell = 40;          // Of one vector of units.
 constexpr double kStepLatency = 200;  // What a step takes beyond its throughput.
 constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
@@ -73,7 +75,7 @@ double CostModel::bytes_per_k(const Plan& plan) const {
 double CostModel::cell_cycles(const Plan& plan) const {
   const double rows = real(ceil_div(batch_, plan.batch_slices));
   const double panels = real(ceil_div(units(plan), job_.lanes));
-  const double per_k = rows * vectors(plan) * kMultiplyAdd / job_.group;
+
   const double lines_per_k = bytes_per_k(plan) / kCacheLine;
   const double crowding = std::max(1.0, plan.team().size() / kCoresToSaturate);
   const auto line_from = [crowding](double bytes) {
@@ -97,14 +99,26 @@ double CostModel::cell_cycles(const Plan& plan) const {
     step += meeting_ * crowd(plan.unit_slices) * (sizes_.projection ? 2.8 : 1.4) +
             shared * real(job_.scalar_bytes) / kCacheLine * peer_line;
   }
+  // Of one k of a product that `count` rows take together, where each line costs `line`.
+  const auto product = [&](double count, double line, bool winograd) {
+    double arithmetic = count * vectors(plan) * kMultiplyAdd / job_.group;
+    // It has no idle slots for prefetches, and each slice balances every row.
+    if (winograd)
+      arithmetic = arithmetic * (fills_pair_tiles(std::llround(count)) ? kTallPairs : 1) +
+                   lines_per_k * std::max(0.0, line - kLineFromL2) + count * kBalanceElement;
+    return std::max(arithmetic, lines_per_k * line);
+  };
+  const bool suits =
+      suits_winograd(sizes_.output(), sizes_.hidden * (job_.pass == Pass::kBackward ? 1 : kGates));
+  const bool by_chunk = suits && plan.winograd_chunks, by_step = suits && plan.winograd_steps;
   double cell = steps_ * step +
-                input_ * std::max(steps_ * per_k, windows * lines_per_k * first_line) +
-                recurrent_ * (windows * std::max(per_k, lines_per_k * first_line) +
-                              (steps_ - windows) * std::max(per_k, lines_per_k * later_line));
+                input_ * windows * product(rows * steps_ / windows, first_line, by_chunk) +
+                recurrent_ * (windows * product(rows, first_line, by_step) +
+                              (steps_ - windows) * product(rows, later_line, by_step));
   const double lines = weight_bytes(plan) / kCacheLine;
-  if (!job_.packed && plan.pack) cell += lines * kPackLine;
+  if (!job_.packed && plan.pack) cell += lines * kPackLine * (by_chunk ? 2 : 1);
   if (job_.pass == Pass::kBackward) {
-    cell += steps_ * per_k * (input_ + recurrent_);
+    cell += (input_ + recurrent_) * product(rows * steps_, 0, by_chunk);
     if (plan.unit_slices > 1) cell += kPhasesAroundSteps * meeting_ * crowd(plan.unit_slices);
     // Each slice of the batch has its own weight gradient, to be summed.
     if (plan.batch_slices > 1) cell += lines * peer_line / 2;

@@ -14,7 +14,8 @@
 namespace fl::cpu {
 
 extern const Target baseline, avx2, avx512, neon;
-extern const ProductKernel<float> avx2_int8, avx512_int8, avx512_bfloat16, neon_int8, neon_bfloat16;
+extern const ProductKernel<float> avx2_int8, avx512_int8, avx512_bfloat16, avx512_winograd,
+    neon_int8, neon_bfloat16;
 
 namespace {
 
@@ -29,6 +30,15 @@ struct Choice {
   found.push_back({name, found.back().target});
   found.back().target.f32.products[static_cast<int>(format)] = product;
 }
+
+#if defined(__x86_64__)
+// No flag says so. From Zen 5 on, AMD's cores add in two pipes while they multiply in two others.
+bool has_idle_adders() {
+  unsigned a, b, c, d;
+  return __builtin_cpu_is("amd") && __get_cpuid(1, &a, &b, &c, &d) &&
+         (a >> 8 & 0xf) + (a >> 20 & 0xff) >= 0x1a;
+}
+#endif
 
 std::vector<Choice> detect() {
 #if defined(__x86_64__)
@@ -47,6 +57,8 @@ std::vector<Choice> detect() {
     extend(found, "avx512_vnni", Format::kInt8, avx512_int8);
   if (__builtin_cpu_supports("avx512bf16"))
     extend(found, "avx512_bf16", Format::kBFloat16, avx512_bfloat16);
+  extend(found, "avx512_winograd", Format::kBalanced, avx512_winograd);
+  if (!has_idle_adders()) std::swap(found.back(), found.end()[-2]);
   return found;
 #elif defined(__aarch64__)
   std::vector<Choice> found = {{"neon", neon}};

@@ -32,6 +32,7 @@ class alignas(kOwnLines) ForwardSlice {
         sizes_(call.weights.sizes),
 
         shares_cell_(plan.unit_slices > 1),
+        tape_outgrows_cache_(plan.tape_outgrows_cache),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
         outputs_(sizes_.projection
                      ? share(sizes_.projection, slice, plan.unit_slices, kernels.panel())
@@ -48,10 +49,6 @@ class alignas(kOwnLines) ForwardSlice {
     if (call.static_features() > 0) static_ = arena.take<T>(plan.block_rows, pitch_);
     if (static_ || shares_cell_ || call.dropout.recurrent || call.dropout.zoneout)
       spare_ = arena.take<T>(plan.block_rows, spare_pitch_);
-    if (packed && packed->format() != Format::kFull)
-      scratch_ = arena.take<char>(
-          plan.chunk_tokens(),
-          product_scratch(std::max({sizes_.input, sizes_.width(), sizes_.hidden})));
   }
 
   // `c` starts at this slice's first unit.
@@ -66,7 +63,7 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.c[r] = static_ + r * pitch_;
     }
     weights_->input.multiply(kernels_, {rows.size(), columns_, cell.static_features, lists_.a,
-                                        lists_.init, lists_.c, 1, cell.features, false, scratch_});
+                                        lists_.init, lists_.c, 1, cell.features});
   }
 
   // Projects the inputs of the chunk. A word that several rows share cannot include their bases.
@@ -76,9 +73,9 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.init[source] = base(cell, chunk_[chunk_.first_token(source)].row);
       lists_.c[source] = projected_ + source * pitch_;
     }
-    weights_->input.multiply(
-        kernels_, {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
-                   adds_base_late(cell) ? nullptr : lists_.init, lists_.c, 1, 0, false, scratch_});
+    weights_->input.multiply(kernels_,
+                             {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
+                              adds_base_late(cell) ? nullptr : lists_.init, lists_.c});
   }
 
   // The recurrent product and the cell. Without a projection this is the whole step.
@@ -110,12 +107,13 @@ class alignas(kOwnLines) ForwardSlice {
                        h + units_.begin,
                        cell_writes_y(cell) ? cell.y(t, row).data + units_.begin : nullptr,
                        cell.gates ? cell.gates(t, row).data + kTapeVectors * units_.begin : nullptr,
-                       weights_->peepholes};
+                       weights_->peepholes,
+                       tape_outgrows_cache_};
     }
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
     weights_->recurrent.multiply(
         kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
-                   position % 2 == 1, scratch_, written_next(cell, t)});
+                   position % 2 == 1, written_next(cell, t)});
     kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant);
     if (!sizes_.projection) end_step(cell, position);
   }
@@ -127,8 +125,8 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.a[r] = cell.unprojected(0, r).data;
       lists_.c[r] = cell.h_at(position + 1, chunk_[tokens.begin + r].row) + outputs_.begin;
     }
-    weights_->projection.multiply(kernels_, {tokens.size(), outputs_.size(), sizes_.hidden,
-                                             lists_.a, nullptr, lists_.c, 1, 0, false, scratch_});
+    weights_->projection.multiply(
+        kernels_, {tokens.size(), outputs_.size(), sizes_.hidden, lists_.a, nullptr, lists_.c});
     end_step(cell, position);
   }
 
@@ -136,7 +134,7 @@ class alignas(kOwnLines) ForwardSlice {
   // What the cell is about to write beyond the cache, if that is all this slice's own.
   Upcoming written_next(const ForwardCell<T>& cell, int64_t t) const {
     if (shares_cell_) return {};
-    if (cell.gates) return cell.gates.span(t, rows_);
+    if (cell.gates && !tape_outgrows_cache_) return cell.gates.span(t, rows_);
     return cell.y && cell.y.row_stride == sizes_.output() ? cell.y.span(t, rows_) : Upcoming{};
   }
 
@@ -192,7 +190,7 @@ class alignas(kOwnLines) ForwardSlice {
   const Forward& call_;
   const Sizes& sizes_;
 
-  bool shares_cell_;
+  bool shares_cell_, tape_outgrows_cache_;
   Range units_, outputs_;    // Of c and of h.
   int64_t columns_, pitch_;  // Of the gates.
   Range rows_;
@@ -206,7 +204,6 @@ class alignas(kOwnLines) ForwardSlice {
   int64_t spare_pitch_;
   T* static_ = nullptr;  // [rows, pitch], bias included.
   T* spare_ = nullptr;   // [rows, spare_pitch]
-  char* scratch_ = nullptr;
 };
 
 }  // namespace fl::cpu

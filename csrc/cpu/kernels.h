@@ -25,31 +25,47 @@ namespace fl::cpu {
 inline constexpr int kPanelVectors = kGates;
 inline constexpr int kMaxLanes = 16;
 
-// How a packed weight is stored. kInt8 is offset by 128 and has one scale per column.
-enum class Format { kFull, kBFloat16, kFloat16, kInt8 };
-inline constexpr int kFormats = 4;
+// How a packed weight is stored. kInt8 is offset by 128 and has one scale per column. kBalanced is
+// float32 with a scale per column too, as Winograd's product needs it.
+enum class Format { kFull, kBFloat16, kFloat16, kInt8, kBalanced };
+inline constexpr int kFormats = 5;
 
 template <class T>
 FL_INLINE constexpr int64_t bytes_per_weight(Format format) {
-  return format == Format::kFull ? sizeof(T) : format == Format::kInt8 ? 1 : 2;
+  if (format == Format::kFull || format == Format::kBalanced) return sizeof(T);
+  return format == Format::kInt8 ? 1 : 2;
 }
 
-// Products take k in blocks of at most this many, so that two blocks of a panel, 256 KB, stay in
-// L2.
-inline constexpr int64_t kDepthBlock = 512;
-
-// The size of the block that starts at k. All but the last are equal, so that each has the time to
-// prefetch the next.
-FL_INLINE constexpr int64_t block_depth(int64_t depth, int64_t k) {
-  if (depth <= kDepthBlock) return depth;
-  const int64_t even = round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), 64);
+// The size of the block of k that starts at `k`. All but the last are equal, so that each has the
+// time to prefetch the next.
+FL_INLINE constexpr int64_t even_block(int64_t depth, int64_t k, int64_t most, int64_t granule) {
+  if (depth <= most) return depth;
+  const int64_t even = round_up(ceil_div(depth, ceil_div(depth, most)), granule);
   return even < depth - k ? even : depth - k;
 }
 
-// What kInt8 keeps for each column.
+// Two blocks of a panel, 256 KB, stay in L2.
+inline constexpr int64_t kDepthBlock = 512;
+FL_INLINE constexpr int64_t block_depth(int64_t depth, int64_t k) {
+  return even_block(depth, k, kDepthBlock, 64);
+}
+
+// Winograd's sums round a tenth more than plain ones of their length, so they are kept shorter.
+inline constexpr int64_t kPairBlock = 258;
+FL_INLINE constexpr int64_t pair_depth(int64_t depth, int64_t k) {
+  return even_block(depth, k, kPairBlock, 6);
+}
+
+// Its tiles have up to this many rows. With fewer than seven they wait for their loads.
+inline constexpr int kMostPairRows = 11;
+FL_INLINE constexpr bool fills_pair_tiles(int64_t rows) {
+  return rows > 0 && rows >= 7 * ceil_div(rows, kMostPairRows);
+}
+
+// What kInt8 and kBalanced keep for each column.
 struct Levels {
   const float* scales;
-  const float* sums;  // Of the levels in each block of k.
+  const float* sums;  // For each block of k: kInt8's row of sums, or kBalanced's two rows.
   int64_t block_stride;
 };
 
@@ -84,22 +100,39 @@ struct Product {
   const T* const* a;
   const T* const* init;  // Null for zeros.
   T* const* c;
-  int64_t a_step = 1;  // Other than 1 only for Format::kFull in panels.
+  int64_t a_step =
+      1;  // Other than 1 only for full-size weights in panels, and then the rows of A are adjacent.
   int64_t first_k = 0;
   bool descending = false;  // Visit the panels last to first.
-  void* scratch = nullptr;  // rows * product_scratch(depth) bytes, for formats that convert A.
   Upcoming upcoming = {};
   int64_t first_column = 0;  // Of `init` and `c`. Other than 0 only for Format::kFull in panels.
+  void* scratch = nullptr;
 };
 
+// The scratch of kBalanced, which takes the plain product if it gets none.
+inline constexpr int64_t kWinogradScratch = 256 << 10;
+
+// The scratch of the narrow formats, for each row.
 FL_INLINE constexpr int64_t product_scratch(int64_t depth) {
   return 2 * depth + (depth / kDepthBlock + 1) * 384;
 }
+
+// Turns one panel from kFull into kBalanced.
+struct Balancing {
+  static constexpr int64_t level_rows(int64_t depth) { return 1 + 2 * ceil_div(depth, kPairBlock); }
+
+  float* panel;
+  int64_t depth, columns;
+  float* levels;  // Of the panel's first column.
+  int64_t pitch;  // From one row of levels to the next.
+  bool gates;     // Whether the products are pre-activations.
+};
 
 template <class T>
 struct ProductKernel {
   void (*run)(const Product<T>&, const Panels&);
   int group;
+  void (*balance)(const Balancing&) = nullptr;  // For kBalanced.
 };
 
 // Copies source[k * k_stride + column * column_stride] into panels. A null source gives zeros.
@@ -125,6 +158,7 @@ struct CellRow {
   T* y;                // A second copy of h, or null.
   T* tape;             // Or null.
   const T* peepholes;  // Null in all rows or none. As gate columns, with the candidate's unused.
+  bool tape_outgrows_cache;
 };
 
 template <class T>
@@ -148,11 +182,16 @@ struct Mask {
 template <class T>
 struct Kernels {
   FL_INLINE int64_t panel() const { return kPanelVectors * lanes; }
+  FL_INLINE const ProductKernel<T>& product(Format format) const {
+    return products[static_cast<int>(format)];
+  }
+  FL_INLINE bool has_winograd() const { return product(Format::kBalanced).run; }
 
   int64_t lanes;
-  ProductKernel<T> products[kFormats];  // Only kFull for double.
+  ProductKernel<T> products[kFormats];  // Only kFull for double; kBalanced on few targets.
   void (*products_in_place[kFormats])(const Product<T>&, const WeightRows&);  // Not for kInt8.
   void (*pack)(const Packing<T>&);
+  void (*pack_row)(T* panels, int64_t panel_stride, const T* row, int64_t columns);
 
   void (*cells)(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant);
   void (*cell_gradients)(const CellGradientRow<T>* rows, int64_t count, int64_t units);

@@ -21,10 +21,11 @@ struct LatePanels {
 // Panels, or weight rows read in place, or panels to be made.
 template <class T>
 struct Operand {
-  void multiply(const Kernels<T>& kernels, const Product<T>& product) const {
+  void multiply(const Kernels<T>& kernels, Product<T> product) const {
+    product.scratch = scratch;
     if (rows.data) return kernels.products_in_place[static_cast<int>(format)](product, rows);
     if (late.weights) return pack_and_multiply(kernels, product, late);
-    kernels.products[static_cast<int>(format)].run(product, panels);
+    kernels.product(format).run(product, panels);
   }
 
   Operand from_panel(int64_t panel, int64_t panel_width) const {
@@ -41,6 +42,7 @@ struct Operand {
   Format format = Format::kFull;
   WeightRows rows = {};
   LatePanels<T> late = {};
+  char* scratch = nullptr;  // Of the thread that multiplies.
 };
 
 inline Format format_of(DType dtype) {
@@ -82,9 +84,27 @@ class Packer {
   int64_t gate_columns(int64_t units) const { return round_up(kGates * units, lanes_); }
   int64_t gate_pitch(int64_t units) const { return kGates * round_up(units, lanes_); }
 
-  // Elements of a packed matrix.
+  // Elements of a packed matrix, without and with the room to balance it.
   int64_t size(int64_t depth, int64_t columns) const {
     return checked_product(depth, round_up(columns, panel_));
+  }
+  int64_t balanced_size(int64_t depth, int64_t columns) const {
+    return size(depth + Balancing::level_rows(depth), columns);
+  }
+
+  // Panels that have just been packed, made fit for Winograd's product. Their levels follow them.
+  Operand<T> balanced(T* panels, int64_t depth, int64_t columns, bool gates, char* scratch) const {
+    const int64_t pitch = round_up(columns, panel_);
+    auto* const data = reinterpret_cast<float*>(panels);
+    float* const levels = data + size(depth, columns);
+    for (int64_t column = 0; column < columns; column += panel_)
+      kernels_.product(Format::kBalanced)
+          .balance({data + column * depth, depth, columns - column, levels + column, pitch, gates});
+    Operand<T> result = operand(panels, depth);
+    result.panels.levels = {levels, levels + pitch, pitch};
+    result.format = Format::kBalanced;
+    result.scratch = scratch;
+    return result;
   }
 
   Operand<T> operand(const T* panels, int64_t depth) const {
@@ -143,7 +163,7 @@ class Packer {
   template <class Row>
   Operand<T> rows(T* to, int64_t depth, int64_t columns, Row row) const {
     for (int64_t k = 0; k < depth; ++k)
-      kernels_.pack({to + k * panel_, depth * panel_, row(k), 0, 1, 1, columns});
+      kernels_.pack_row(to + k * panel_, depth * panel_, row(k), columns);
     return operand(to, depth);
   }
 

@@ -34,18 +34,24 @@ void Packed::pack(const Weights& weights, bool threaded) {
   const Packer<T> packer(kernels);
   const Sizes& sizes = weights.sizes;
   const int64_t width = kernels.panel(), pitch = packer.gate_pitch(sizes.hidden);
-  const int group = kernels.products[static_cast<int>(format_)].group;
+  const int group = kernels.product(format_).group;
   const auto panel_bytes = [&](int64_t depth) {
     return round_up(round_up(depth, group) * width * bytes_per_weight<T>(format_), kCacheLine);
   };
+  const auto balances = [&](int64_t depth, int64_t columns) {
+    return format_ == Format::kFull && kernels.has_winograd() && suits_winograd(depth, columns);
+  };
   const auto matrix_bytes = [&](int64_t depth, int64_t columns) {
+    if (balances(depth, columns))
+      return checked_product(packer.balanced_size(depth, columns), sizeof(T));
     const int64_t scales =
         format_ == Format::kInt8 ? (depth / kDepthBlock + 2) * width * int64_t{sizeof(float)} : 0;
     return checked_product(ceil_div(columns, width), panel_bytes(depth) + scales);
   };
   const int64_t vector_bytes = pitch * int64_t{sizeof(T)};
   for (const CellWeights& cell : weights.cells)
-    bytes_ += matrix_bytes(cell.w_ih.shape[1], pitch) + matrix_bytes(sizes.output(), pitch) +
+    bytes_ += matrix_bytes(cell.w_ih.shape[1], kGates * sizes.hidden) +
+              matrix_bytes(sizes.output(), kGates * sizes.hidden) +
               matrix_bytes(sizes.hidden, sizes.projection) +
               vector_bytes * (cell.peepholes ? 2 : 1);
   memory_ = Block::for_cache(bytes_);
@@ -62,7 +68,7 @@ void Packed::pack(const Weights& weights, bool threaded) {
     const int64_t depth = given.shape[1], rows = gates ? sizes.hidden : w.shape[0];
     const int64_t rows_per_panel = gates ? kernels.lanes : width;
     const int64_t panels = ceil_div(rows, rows_per_panel), stride = panel_bytes(depth);
-    char* data = take(matrix_bytes(depth, panels * width));
+    char* data = take(matrix_bytes(depth, w.shape[0]));
     float* scales =
         format_ == Format::kInt8 ? reinterpret_cast<float*>(data + panels * stride) : nullptr;
     const auto pack_panel = [&](int64_t panel, T* to) {
@@ -86,6 +92,8 @@ void Packed::pack(const Weights& weights, bool threaded) {
                               panels * width, staged.data(), depth, width, group);
       }
     }
+    if (balances(depth, w.shape[0]))
+      return packer.balanced(reinterpret_cast<T*>(data), depth, w.shape[0], gates, nullptr);
     const Levels levels =
         scales ? Levels{scales, scales + panels * width, panels * width} : Levels{};
     return Operand<T>{{data, stride, depth, levels}, format_};

@@ -7,16 +7,28 @@ namespace fl::cpu {
 namespace {
 
 struct Forced {
-  int threads = 0, unit_slices = 0, chunk_tokens = 0, pack = -1, wavefront = -1;
+  int threads = 0, unit_slices = 0, chunk_tokens = 0, pack = -1, wavefront = -1, winograd = -1;
 } forced;
 
 constexpr int64_t kMostBlockRows = 192, kResidentBlockRows = 48;
+
+constexpr int64_t kMostCachedTape = 8 << 20;  // Bytes that backward can hope to find in L3.
 
 // Cycles. Below this, threads save under a microsecond and then spin for milliseconds.
 constexpr double kLeastWorthThreads = 14000;
 
 // Backward's plan decides the order of its sums, so it may not depend on a measurement.
 constexpr double kTypicalMeeting = 600;
+
+// Winograd's product needs rows that fill tall tiles. Plain weights must also repay being balanced.
+void choose_products(Plan& plan, const Lstm& call, const Job& job) {
+  constexpr int64_t kLeastPlainTokens = 256;
+  if (!job.winograd || !(job.packed || plan.pack) || forced.winograd == 0) return;
+  const auto tall = [](int64_t rows) { return forced.winograd > 0 || fills_pair_tiles(rows); };
+  const int64_t tokens = call.steps * call.batch;
+  plan.winograd_chunks = tall(job.packed || tokens >= kLeastPlainTokens ? tokens : 0);
+  plan.winograd_steps = plan.winograd_chunks && tall(call.batch);
+}
 
 void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
   const int directions = static_cast<int>(call.weights.sizes.directions);
@@ -95,7 +107,10 @@ void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, co
   if (job.pass == Pass::kBackward || sizes.directions > 1 || sizes.layers == 1 || call.steps < 2 ||
       call.batch > kMostBlockRows || forced.wavefront == 0 || threads == 1)
     return;
-  Plan wave{.block_rows = call.batch, .pack = plan.pack};
+  Plan wave{.block_rows = call.batch,
+            .pack = plan.pack,
+            .winograd_chunks = plan.winograd_chunks,
+            .winograd_steps = plan.winograd_steps};
   wave.layer_crews = static_cast<int>(ceil_div(sizes.layers, ceil_div(sizes.layers, threads)));
   wave.window_steps = call.steps;
   const int64_t steps =
@@ -118,9 +133,14 @@ bool repays_packing(const Lstm& call, Pass pass) {
   return call.steps * call.batch >= std::clamp<int64_t>(hidden / 8, 12, 64);
 }
 
+bool suits_winograd(int64_t depth, int64_t columns) {
+  return depth > 0 && (forced.winograd > 0 || (depth >= 72 && columns >= 224));
+}
+
 Plan plan(const Lstm& call, const Job& job) {
   Plan plan;
   plan.pack = repays_packing(call, job.pass);
+  choose_products(plan, call, job);
   int threads = forced.threads                ? forced.threads
                 : job.pass == Pass::kBackward ? max_threads()
                                               : paying_threads();
@@ -137,6 +157,9 @@ Plan plan(const Lstm& call, const Job& job) {
   if (threads > 1 || forced.unit_slices) divide_among_threads(plan, model, call, threads);
   divide_among_caches(plan, model, call, job);
   consider_wavefront(plan, model, call, job, threads);
+  plan.tape_outgrows_cache =
+      job.pass == Pass::kRecording &&
+      call.steps * call.batch * tape_width(call.weights.sizes) * job.scalar_bytes > kMostCachedTape;
   plan.forced = forced.threads > 0;
   return plan;
 }
@@ -166,9 +189,14 @@ TeamShape plan_copy(int64_t bytes) {
   return {threads < 3 ? 1 : static_cast<int>(std::min<double>(threads - 1, max_threads())), 1};
 }
 
-void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront) {
-  forced = {std::max(threads, 0), std::max(unit_slices, 0), std::max(chunk_tokens, 0), pack,
-            wavefront};
+void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront,
+                int winograd) {
+  forced = {std::max(threads, 0),
+            std::max(unit_slices, 0),
+            std::max(chunk_tokens, 0),
+            pack,
+            wavefront,
+            winograd};
 }
 
 }  // namespace fl::cpu

@@ -35,6 +35,10 @@ struct Plan {
   bool one_block = false;      // For each slice of the batch.
   bool pack = true;            // Whether plain weights are worth packing.
   bool copies_packed = false;  // Whether each crew works from its own copy of packed weights.
+  bool tape_outgrows_cache = false;
+  // Whether the products of a chunk, and of a step, take Winograd's form where the matrix suits it.
+  // Forward's bits depend on these, so they follow from the call alone.
+  bool winograd_chunks = false, winograd_steps = false;
   bool forced = false;
 };
 
@@ -47,13 +51,15 @@ struct Job {
         lanes(kernels.lanes),
         scalar_bytes(sizeof(T)),
         weight_bytes(bytes_per_weight<T>(format)),
-        group(packed ? kernels.products[static_cast<int>(format)].group : 1),
+        group(packed ? kernels.product(format).group : 1),
+        winograd(kernels.has_winograd() && format == Format::kFull),
         packed(packed) {}
 
   Pass pass;
   int64_t lanes;
   int64_t scalar_bytes, weight_bytes;
-  int group;  // Multiply-adds per lane and instruction.
+  int group;      // Multiply-adds per lane and instruction.
+  bool winograd;  // Whether that product is on offer.
   bool packed;
 };
 
@@ -61,6 +67,9 @@ Plan plan(const Lstm& call, const Job& job);
 
 // Whether the call is long enough to repay packing plain weights.
 bool repays_packing(const Lstm& call, Pass pass);
+
+// Whether Winograd's product by a matrix of this size repays balancing each row of the other.
+bool suits_winograd(int64_t depth, int64_t columns);
 
 // The first row of each of the plan's batch slices, then the end: equal in steps, not in rows.
 const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& arena);

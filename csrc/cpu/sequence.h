@@ -31,6 +31,13 @@ struct Strided {
     for (int64_t i = 0; i < count; ++i) data[i * stride] = 0;
   }
 
+  // Only its start, since the hardware follows a longer row by itself.
+  void prefetch(int64_t count) const {
+    constexpr int64_t kLine = kCacheLine / sizeof(T);
+    for (int64_t i = 0; i < std::min(count, 8 * kLine); i += kLine)
+      __builtin_prefetch(data + i * stride, 0, 2);
+  }
+
   // The row itself if it is contiguous, and otherwise a copy in `spare`.
   const T* contiguous(T* spare, int64_t count) const {
     if (stride == 1) return data;

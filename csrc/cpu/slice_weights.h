@@ -21,6 +21,7 @@ class SliceWeights {
         input_{units, true, plan.projects_once() && call.static_features() == 0},
         recurrent_{units, true, plan.recurs_once()},
         projection_{outputs, false, false} {
+    take_scratch(arena, plan);
     if (packed) {
       if (plan.copies_packed) copy_ = arena.take<char>(packed->most_cell_bytes());
       return;
@@ -38,6 +39,8 @@ class SliceWeights {
       return;
     operands_ = packed_ ? from_packed(packed_->operands<T>(cell, copy_))
                         : from_arrays(weights_.cells[cell]);
+    operands_.input.scratch = input_.scratch;
+    operands_.recurrent.scratch = operands_.projection.scratch = recurrent_.scratch;
   }
 
   const CellOperands<T>* operator->() const { return &operands_; }
@@ -45,20 +48,37 @@ class SliceWeights {
  private:
   // This slice's rows of one matrix.
   struct Part {
+    int64_t columns() const { return rows.size() * (gates ? kGates : 1); }
     Range rows;
     bool gates, read_once;
+    char* scratch = nullptr;
   };
 
+  void take_scratch(Arena& arena, const Plan& plan) {
+    const Sizes& sizes = weights_.sizes;
+    const bool narrow = packed_ && packed_->format() != Format::kFull;
+    if (narrow)
+      input_.scratch =
+          arena.take<char>(plan.chunk_tokens(),
+                           product_scratch(std::max({sizes.input, sizes.width(), sizes.hidden})));
+    if (plan.winograd_chunks) input_.scratch = arena.take<char>(kWinogradScratch);
+    if (narrow || plan.winograd_steps) recurrent_.scratch = projection_.scratch = input_.scratch;
+  }
+
   bool in_place(const View& w) const { return !pack_ && readable_in_place(w); }
+  static bool balances(const View& w, const Part& part) {
+    return part.scratch && suits_winograd(w.shape[1], w.shape[0]);
+  }
   static bool packs_late(const View& w, const Part& part) {
-    return part.read_once && w.data && w.inner_stride() == 1;
+    return part.read_once && !balances(w, part) && w.data && w.inner_stride() == 1;
   }
 
   int64_t room(const View& w, const Part& part) const {
     if (!w || in_place(w)) return 0;
-    const int64_t columns = packs_late(w, part) ? LatePanels<T>::kRoom * kernels_.panel()
-                                                : part.rows.size() * (part.gates ? kGates : 1);
-    return Packer(kernels_).size(w.shape[1], columns);
+    const Packer packer(kernels_);
+    if (packs_late(w, part))
+      return packer.size(w.shape[1], LatePanels<T>::kRoom * kernels_.panel());
+    return packer.balanced_size(w.shape[1], part.columns());
   }
 
   CellOperands<T> from_packed(const CellOperands<T>& all) const {
@@ -82,8 +102,11 @@ class SliceWeights {
                          array.strides[1], part.gates ? weights_.sizes.hidden : 0, rows.size()}};
       T* to = std::exchange(next, next + room(array, part));
       if (packs_late(array, part)) return {.late = {&array, rows, to}};
-      return part.gates ? packer.gates_transposed(to, array, rows)
-                        : packer.transposed(to, array, rows);
+      const Operand<T> panels = part.gates ? packer.gates_transposed(to, array, rows)
+                                           : packer.transposed(to, array, rows);
+      return balances(array, part)
+                 ? packer.balanced(to, array.shape[1], part.columns(), part.gates, part.scratch)
+                 : panels;
     };
     return {operand(w.w_ih, input_), operand(w.w_hh, recurrent_), operand(w.w_hr, projection_),
             packer.bias(memory_, w, units), packer.peepholes(memory_ + pitch, w.peepholes, units)};

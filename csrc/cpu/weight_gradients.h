@@ -3,42 +3,44 @@
 
 #include <utility>
 
-#include "cpu/backward_cell.h"
-#include "cpu/operands.h"
+#include "cpu/thin_gradients.h"
 
 namespace fl::cpu {
 
 template <class T>
 class WeightGradients {
  public:
+  // With `scratch` it may take Winograd's product.
   WeightGradients(Arena& arena, const Kernels<T>& kernels, const Backward& call, const Plan& plan,
-                  Range units)
+                  Range units, char* scratch)
       : kernels_(kernels),
         packer_(kernels),
         sizes_(call.weights.sizes),
         units_(units),
-        width_(kGates * units.size()),
+        scratch_(scratch),
+        thin_(arena, kernels, call, plan, units),
         lists_(arena, std::max(kernels.panel(), sizes_.projection)),
-        bias_(arena.take<T>(2, width_)),
+
         spare_(arena.take<T>(std::max(sizes_.output(), call.static_features()))) {
     const int64_t most_features =
         std::max({call.step_features(), call.static_features(),
                   sizes_.layers > 1 ? sizes_.width() : sizes_.output(), units.size()});
-    inputs_ = arena.take<T>(packer_.size(plan.chunk_tokens(), most_features));
+    inputs_ = arena.take<T>(packer_.balanced_size(plan.chunk_tokens(), most_features));
   }
 
   void begin_cell() {
-    std::fill_n(bias_, width_, T(0));
+    thin_.begin_cell();
     first_chunk_ = first_block_ = true;
   }
 
   // `unprojected` has this slice's outputs before any projection, by token.
   void add_chunk(const BackwardCell<T>& cell, const Chunk<T>& chunk, Matrix<T> unprojected) {
     const int64_t tokens = chunk.token_count();
-    if (cell.sums.bias && tokens > 0) add_to_bias(cell.shared.dz, tokens);
     const bool first = std::exchange(first_chunk_, false);
-    add_outer_products(cell.sums.w_ih, first, cell.dz_by_source(), chunk.source_count(),
-                       cell.features, [&](int64_t source) { return chunk.sources()[source]; });
+    thin_.add_chunk(cell, chunk);
+    if (thin_.features(cell) == 0)
+      add_outer_products(cell.sums.w_ih, first, cell.dz_by_source(), chunk.source_count(),
+                         cell.features, [&](int64_t source) { return chunk.sources()[source]; });
     const auto h_of = [&](int64_t token) -> const T* {
       const T* h = cell.h(chunk[token].position, chunk[token].row).data;
       if (!cell.call.dropout.recurrent) return h;
@@ -59,18 +61,17 @@ class WeightGradients {
   // The columns of the static features, from dz summed over each row's steps.
   void add_block(const BackwardCell<T>& cell, Range rows) {
     const auto features_of = [&](int64_t r) -> const T* {
-      // Those of a row that never runs are padding.
-      return runs(cell.timeline, rows.begin + r) ? cell.static_row(rows.begin + r, spare_)
-                                                 : nullptr;
+      if (runs(cell.timeline, rows.begin + r)) return cell.static_row(rows.begin + r, spare_);
+      std::fill_n(spare_, cell.static_features,
+                  T(0));  // Those of a row that never runs are padding.
+      return spare_;
     };
     const Matrix<T>& w_ih = cell.sums.w_ih;
     add_outer_products({w_ih.data + cell.features, w_ih.pitch}, std::exchange(first_block_, false),
                        cell.shared.dz_row, rows.size(), cell.static_features, features_of);
   }
 
-  void end_cell(const BackwardCell<T>& cell) const {
-    if (cell.sums.bias) packer_.to_weight_order(cell.sums.bias, bias_, units_, sizes_.hidden);
-  }
+  void end_cell(const BackwardCell<T>& cell) const { thin_.end_cell(cell); }
 
  private:
   static bool runs(const Timeline& timeline, int64_t row) {
@@ -79,20 +80,15 @@ class WeightGradients {
     return false;
   }
 
-  // Summing in two levels keeps the rounding error down.
-  void add_to_bias(Matrix<T> dz, int64_t tokens) {
-    T* sum = bias_ + width_;
-    for (int64_t token = 0; token < tokens; ++token)
-      kernels_.add(sum, 1, dz[token] + kGates * units_.begin, token ? sum : nullptr, width_);
-    kernels_.add(bias_, 1, sum, bias_, width_);
-  }
-
   // sum[this slice's gate rows] (+)= the sum over k of dz[k] times the transpose of input(k)
   template <class Input>
   void add_outer_products(Matrix<T> sum, bool first, Matrix<T> dz, int64_t count, int64_t features,
                           Input input) {
     const T* const only = count == 1 ? input(0) : nullptr;
-    const Operand<T> inputs = only ? Operand<T>{} : packer_.rows(inputs_, count, features, input);
+    Operand<T> inputs = only ? Operand<T>{} : packer_.rows(inputs_, count, features, input);
+    // Each side has to repay balancing the other.
+    if (!only && scratch_ && suits_winograd(count, std::min(features, kGates * units_.size())))
+      inputs = packer_.balanced(inputs_, count, features, false, scratch_);
     for (int64_t unit = units_.begin; unit < units_.end; unit += kernels_.lanes) {
       int64_t rows = 0;
       const auto list = [&](int gate, Range some, int64_t column) {
@@ -121,9 +117,10 @@ class WeightGradients {
   Packer<T> packer_;
   const Sizes& sizes_;
   Range units_;
-  int64_t width_;  // This slice's columns of dz.
+  char* scratch_;
+  ThinGradients<T> thin_;
   RowLists<T> lists_;
-  T *bias_, *spare_, *inputs_;
+  T *spare_, *inputs_;
   bool first_chunk_ = true, first_block_ = true;  // The first writes, and the others add.
 };
 

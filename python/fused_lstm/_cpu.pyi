@@ -107,4 +107,5 @@ def force_plan(
     chunk_tokens: int = 0,
     pack: int = -1,
     wavefront: int = -1,
+    winograd: int = -1,
 ) -> None: ...

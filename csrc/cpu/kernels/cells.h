@@ -53,8 +53,13 @@ FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, V
   store(row.h + unit, step.gates.o);
   if (!row.tape) return;
   T* tape = row.tape + kTapeVectors * unit;
-  store_gates(tape, kLanes<T>, step.gates);
-  store(tape + kGates * kLanes<T>, c_before);
+  const Vector<T> kept[kTapeVectors] = {step.gates.i, step.gates.f, step.gates.g, step.gates.o,
+                                        c_before};
+  if (row.tape_outgrows_cache) {
+    unroll<kTapeVectors>([&](int n) FL_LAMBDA { store_past_cache(tape + n * kLanes<T>, kept[n]); });
+  } else {
+    unroll<kTapeVectors>([&](int n) FL_LAMBDA { store(tape + n * kLanes<T>, kept[n]); });
+  }
 }
 
 // In two passes, because one whole cell is a longer chain of dependent operations than the

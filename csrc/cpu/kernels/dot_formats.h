@@ -60,19 +60,6 @@ struct DotBFloat16 {
 #endif
 
 #ifdef FL_HAS_INT8_DOT
-// Combines all lanes, leaving the result in each.
-template <int kDistance = kLanes<float> / 2, class V, class Combine>
-FL_INLINE V across_lanes(V v, Combine combine) {
-  if constexpr (kDistance == 0) {
-    return v;
-  } else {
-    const V swapped = [&]<int... kLane>(std::integer_sequence<int, kLane...>) FL_LAMBDA {
-      return shuffle<(kLane ^ kDistance)...>(v, v);
-    }(std::make_integer_sequence<int, kLanes<float>>{});
-    return across_lanes<kDistance / 2>(combine(v, swapped), combine);
-  }
-}
-
 // Each row of A is mapped to +-127 on its own, so that sequences stay independent. The sums are
 // exact: a block of k keeps them below 2^31.
 struct DotInt8 {
@@ -99,7 +86,7 @@ struct DotInt8 {
       high = higher(high, x);
     }
     low = higher(across_lanes(low, lower), splat(-0x1p100f));
-    high = lower(across_lanes(high, higher), splat(0x1p100f));
+    high = lower(largest_lane(high), splat(0x1p100f));
     const Floats centre = may_centre ? (high + low) * 0.5f : Floats{};
     const Floats reach = higher(higher(high - centre, centre - low), splat(0x1p-100f));
 
@@ -113,7 +100,7 @@ struct DotInt8 {
       store_int8(to + k, Ints(rounded));
       total += rounded - rounder;
     }
-    total = across_lanes(total, [](Floats a, Floats b) FL_LAMBDA { return a + b; });
+    total = sum_of_lanes(total);
     const Note note{centre[0], reach[0] * (1.0f / 127) + total[0] * 0.0f,
                     kDotWeightOffset * static_cast<int32_t>(total[0] == total[0] ? total[0] : 0)};
     __builtin_memcpy(note_at, &note, sizeof note);

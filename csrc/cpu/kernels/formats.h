@@ -41,6 +41,12 @@ struct Full {
   static FL_INLINE Sum finish(Sum sum, const char*, const Levels&, int64_t) { return sum; }
 };
 
+struct Balanced : Full<float> {
+  static FL_INLINE Floats finish(Floats sum, const char*, const Levels& levels, int64_t column) {
+    return sum * load(levels.scales + column);
+  }
+};
+
 // Narrow weights that are widened as they are loaded. They save traffic, not arithmetic.
 struct WidenedBFloat16 : Full<float> {
   static constexpr int kBytes = kVectorBytes / 2;
@@ -52,13 +58,10 @@ struct WidenedFloat16 : Full<float> {
   static FL_INLINE Floats weights(const char* from) { return widen_float16(from); }
 };
 
-struct WidenedInt8 : Full<float> {
+struct WidenedInt8 : Balanced {
   static constexpr int kBytes = kVectorBytes / 4, kSpare = 1;
   static FL_INLINE Floats weights(const char* from) {
     return __builtin_convertvector(widen_bytes(from) - 128, Floats);
-  }
-  static FL_INLINE Floats finish(Floats sum, const char*, const Levels& levels, int64_t column) {
-    return sum * load(levels.scales + column);
   }
 };
 

@@ -31,21 +31,32 @@ FL_INLINE void transpose(Vector<T> (&rows)[kLanes<T>]) {
 
 // One vector's width of columns, at most `columns` of them real, from a source contiguous in k.
 template <class T>
-void pack_transposed(T* to, const T* from, int64_t stride, int64_t depth, int64_t columns) {
-  constexpr int kWidth = kPanelVectors * kLanes<T>;
+void pack_transposed(T* to, int64_t pitch, const T* from, int64_t stride, int64_t depth,
+                     int64_t columns) {
   Vector<T> block[kLanes<T>];
   int64_t k = 0;
   for (; columns >= kLanes<T> && k + kLanes<T> <= depth; k += kLanes<T>) {
     unroll<kLanes<T>>([&](int n) FL_LAMBDA { block[n] = load(from + n * stride + k); });
     transpose<T>(block);
-    unroll<kLanes<T>>([&](int n) FL_LAMBDA { store(to + (k + n) * kWidth, block[n]); });
+    unroll<kLanes<T>>([&](int n) FL_LAMBDA { store(to + (k + n) * pitch, block[n]); });
   }
   for (; k < depth; k += kLanes<T>) {
     for (int n = 0; n < kLanes<T>; ++n)
       block[n] = n < columns ? load_up_to(from + n * stride + k, depth - k) : Vector<T>{};
     transpose<T>(block);
-    for (int n = 0; n < smaller(kLanes<T>, depth - k); ++n) store(to + (k + n) * kWidth, block[n]);
+    for (int n = 0; n < smaller(kLanes<T>, depth - k); ++n) store(to + (k + n) * pitch, block[n]);
   }
+}
+
+// One k of every panel.
+template <class T>
+void pack_row(T* to, int64_t panel_stride, const T* from, int64_t columns) {
+  constexpr int kWidth = kPanelVectors * kLanes<T>;
+  for (; columns >= kWidth; columns -= kWidth, from += kWidth, to += panel_stride)
+    unroll<kPanelVectors>([&](int v)
+                              FL_LAMBDA { store(to + v * kLanes<T>, load(from + v * kLanes<T>)); });
+  for (int64_t at = 0; at < columns; at += kLanes<T>)
+    store(to + at, load_up_to(from + at, columns - at));
 }
 
 template <class T>
@@ -53,6 +64,7 @@ void pack(const Packing<T>& given) {
   constexpr int kWidth = kPanelVectors * kLanes<T>;
   constexpr int kAhead = 128 / sizeof(T);  // Too many rows go by for the hardware to follow.
   const auto [panels, panel_stride, source, k_stride, column_stride, depth, columns] = given;
+
   for (int64_t column = 0; column < columns; column += kLanes<T>) {
     T* to = panels + column / kWidth * panel_stride + column % kWidth;
     const int64_t left = columns - column;
@@ -67,7 +79,7 @@ void pack(const Packing<T>& given) {
         store(to + k * kWidth, load_up_to(from + k * k_stride, left));
       }
     } else if (k_stride == 1) {
-      pack_transposed(to, from, column_stride, depth, left);
+      pack_transposed(to, kWidth, from, column_stride, depth, left);
     } else {
       for (int64_t k = 0; k < depth; ++k)
         for (int n = 0; n < kLanes<T>; ++n)

@@ -180,6 +180,8 @@ struct Stack {
     least_rows = rows / tiles;
     taller_tiles = rows % tiles;
   }
+  FL_INLINE int64_t rows(int64_t tile) const { return least_rows + (tile < taller_tiles); }
+
   int64_t tiles, least_rows, taller_tiles;
 };
 
@@ -241,7 +243,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
       if (whole_depth) levels.sums += levels.block_stride;
       if (!fetches_upcoming) ahead = k < p.depth ? block(strip, k) : block(next_strip, 0);
       for (int64_t index = 0, row = 0; index < stack.tiles; ++index) {
-        const int64_t rows = stack.least_rows + (index < stack.taller_tiles);
+        const int64_t rows = stack.rows(index);
         tile.ahead = ahead;
         kTiles<F>.tiles[vectors - 1][rows - 1](tile, row);
         ahead += tile.groups * ahead_step;

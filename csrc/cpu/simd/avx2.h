@@ -30,6 +30,8 @@ FL_INLINE void store_first(double* to, Doubles v, int64_t count) {
   _mm256_maskstore_pd(to, first_words(2 * count), v);
 }
 
+FL_INLINE void store_past_cache(float* to, Floats v) { _mm256_stream_ps(to, v); }
+
 FL_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
 }

@@ -68,6 +68,13 @@ FL_INLINE void store(T* to, Vector<T> v) {
   *reinterpret_cast<typename VectorTypes<T, kLanes<T>>::Unaligned*>(to) = v;
 }
 
+// To an aligned address, without fetching its line. Other threads may see it late, but not after an
+// atomic update by this one.
+template <class T, class V>
+FL_INLINE void store_past_cache(T* to, V v) {
+  store(to, v);
+}
+
 template <class T>
 FL_INLINE Vector<T> splat(T x) {
   return x - Vector<T>{};

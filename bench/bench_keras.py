@@ -31,13 +31,13 @@ DROPOUT = Table(f"keras-{BACKEND}-dropout", f"Keras on {BACKEND}, training with 
 def models(shape: Shape, **settings: Any) -> Iterator[tuple[str, Any]]:
     """Ours and then the stock one, with the same weights."""
     weights = [array for layer in fl.layouts.to_keras(shape.weights()) for array in layer]
-    for name, kind in (("fused-lstm", fused_lstm.keras.LSTM), ("stock", keras.layers.LSTM)):
+    for name, layers in (("fused-lstm", fused_lstm.keras), ("stock", keras.layers)):
         model = keras.Sequential([keras.Input(batch_shape=(shape.batch, shape.steps, shape.input))])
         for _ in range(shape.layers):
-            layer = kind(
+            layer = layers.LSTM(
                 shape.hidden, return_sequences=True, recurrent_initializer="zeros", **settings
             )
-            model.add(keras.layers.Bidirectional(layer) if shape.directions == 2 else layer)
+            model.add(layers.Bidirectional(layer) if shape.directions == 2 else layer)
         model.set_weights(weights)
         model.compile(keras.optimizers.SGD(1e-4), "mse")
         yield name, model

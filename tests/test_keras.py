@@ -131,6 +131,45 @@ def test_matches_the_stock_layer(native_calls, settings, masked):
     assert native_calls
 
 
+def both_ways(**arguments):
+    def wrap(layer):
+        layers = fused if isinstance(layer, fused.LSTM) else keras.layers
+        return layers.Bidirectional(layer, **arguments)
+
+    return wrap
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize(
+    ("settings", "arguments", "count"),
+    [
+        ({"return_sequences": True, "return_state": True}, {}, 1),
+        ({"return_state": True, "use_bias": False}, {}, 1),
+        ({}, {}, 1),
+        ({"return_sequences": True}, {"merge_mode": "sum"}, 2),
+    ],
+)
+def test_bidirectional_matches_the_stock_wrapper(native_calls, settings, arguments, count, masked):
+    def call(run, x, *state):
+        mask = keras.ops.convert_to_tensor(MASK) if masked else None
+        return run(x, initial_state=list(state) or None, mask=mask)
+
+    state = STATE if settings else []
+    layers = pair(both_ways(**arguments), **settings)
+    assert_close(*(differentiate(layer, call, X, *state) for layer in layers))
+    assert len(native_calls) == count
+
+
+def test_bidirectional_draws_masks_for_each_direction(native_calls):
+    layer = fused.Bidirectional(fused.LSTM(64, dropout=0.5))
+    layer.build((1, 1, 64))
+    layer.backward_layer.set_weights(layer.forward_layer.get_weights())
+    x = normal(1, 1, 64)
+    np.testing.assert_array_equal(*np.split(to_numpy(layer(x)), 2, axis=1))
+    assert not np.allclose(*np.split(to_numpy(layer(x, training=True)), 2, axis=1))
+    assert len(native_calls) == 2
+
+
 @pytest.mark.parametrize("settings", [{"activation": "relu"}, {"unroll": True}])
 def test_other_settings_use_the_loop_of_keras(native_calls, settings):
     assert_close(*(layer(X[:, :2]) for layer in pair(**settings)))
@@ -220,7 +259,7 @@ def test_embedding_refuses_bad_settings():
 
 def test_a_model_fits_saves_and_trades_weights_with_the_stock_one(tmp_path, native_calls):
     def build(embedding, kind):
-        recurrent = keras.layers.Bidirectional(kind(UNITS, recurrent_dropout=0.1))
+        recurrent = both_ways()(kind(UNITS, recurrent_dropout=0.1))
         layers = [keras.Input((None,), dtype="int32"), embedding, recurrent, keras.layers.Dense(1)]
         return keras.Sequential(layers)
 

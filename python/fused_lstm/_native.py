@@ -28,6 +28,10 @@ class CellWeights(NamedTuple):
     weight_hr: Array | None = None
     peepholes: Array | None = None
 
+    def transposed(self) -> "CellWeights":
+        """From or to gate matrices of [input, 4 * hidden], as views."""
+        return CellWeights(self.weight_ih.T, self.weight_hh.T, *self[2:])
+
 
 class Options(NamedTuple):
     """As for `fused_lstm`, but with int32 or int64 indices, boolean flags and a settled seed."""

@@ -101,9 +101,7 @@ def _native(settings: Settings, inputs: Inputs) -> tuple[Any, Any, Options]:
 
 
 def _cells(settings: Settings, cells: tuple[CellWeights, ...]) -> Any:
-    if not settings.transposed:
-        return cells
-    return [CellWeights(cell.weight_ih.T, cell.weight_hh.T, *cell[2:]) for cell in cells]
+    return [cell.transposed() for cell in cells] if settings.transposed else cells
 
 
 def _run(settings: Settings, inputs: Inputs, record: bool) -> tuple[Outputs, Array]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fused_lstm import _arrays
 from fused_lstm._arrays import Array
+from fused_lstm._native import CellWeights
 from fused_lstm._options import Dropout, Output, Scope
 
 try:
@@ -22,10 +23,8 @@ class Call(NamedTuple):
     """One layer's tensors, batch-major and in Keras's layout. All floats have one dtype."""
 
     x: Array
-    kernel: Array
-    recurrent_kernel: Array
-    bias: Array | None
-    h: Array  # [1, batch, units], like c.
+    cells: list[CellWeights]  # By direction: the kernel, the recurrent kernel and the bias.
+    h: Array  # [directions, batch, units], like c.
     c: Array
     mask: Array | None
     seed: Array | None  # The two integers of a SeedGenerator; only with dropout.

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import jax
 
 from fused_lstm._arrays import Array
-from fused_lstm._native import CellWeights
 from fused_lstm._options import Dropout, Output, Scope
 from fused_lstm.jax import embedding_dropout
 from fused_lstm.jax._call import Inputs, Settings
@@ -23,11 +22,10 @@ def can_run(tensor: Array) -> bool:
 def lstm(
     call: "Call", reverse: bool, output: Output, dropout: Dropout | None, training: bool
 ) -> tuple[Array | None, Array, Array]:
-    settings = Settings(
-        batch_first=True, reverse=reverse, output=output, dropout=dropout, transposed=True
+    settings = Settings(len(call.cells), True, reverse, output, dropout=dropout, transposed=True)
+    inputs = Inputs(
+        call.x, weights=tuple(call.cells), state=(call.h, call.c), mask=call.mask, seed=call.seed
     )
-    weights = (CellWeights(call.kernel, call.recurrent_kernel, call.bias),)
-    inputs = Inputs(call.x, weights=weights, state=(call.h, call.c), mask=call.mask, seed=call.seed)
     return run(settings, inputs)[:3]
 
 

@@ -25,9 +25,16 @@ def can_run(tensor: Array) -> bool:
 def lstm(
     call: "Call", reverse: bool, output: Output, dropout: Dropout | None, training: bool
 ) -> tuple[Array | None, Array, Array]:
-    floats = [call.x, call.h, call.c, call.kernel, call.recurrent_kernel]
-    floats += [] if call.bias is None else [call.bias]
-    dtype, units = call.x.dtype, call.recurrent_kernel.shape[0]
+    floats = [call.x, call.h, call.c]
+    floats += [tensor for cell in call.cells for tensor in cell if tensor is not None]
+    dtype, directions = call.x.dtype, len(call.cells)
+    width = directions * call.cells[0].weight_hh.shape[0]
+
+    def cells(arrays: Sequence[Array]) -> list[CellWeights]:
+        each = len(arrays) // directions
+        return [
+            CellWeights(*arrays[n : n + each]).transposed() for n in range(0, len(arrays), each)
+        ]
 
     def options(mask: Array, seed: Array) -> Options:
         seeded = dropout and dropout._replace(seed=_integer(seed))
@@ -37,7 +44,7 @@ def lstm(
         """Returns h, c, then y if there is one, then the tape if it is recorded."""
         x, h, c, *weights = floats
         final = np.empty_like(h), np.empty_like(c)
-        native, tape = (_cells(*weights), 1), record or None
+        native, tape = (cells(weights), directions), record or None
         results = _cpu.forward(
             x, native, (h, c), final, options(mask, seed), None, None, tape, None
         )
@@ -52,12 +59,12 @@ def lstm(
         dx, dh, dc, *dweights = gradients = [NUMPY.empty(each.shape, each.dtype) for each in floats]
         dy = upstream[2] if output == "all" else None
         _cpu.backward(
-            x, (_cells(*weights), 1), options(mask, seed), tape, Upstream(dy, *upstream[:2]),
-            GradientBuffers(dx, _cells(*dweights), (dh, dc)), None,
+            x, (cells(weights), directions), options(mask, seed), tape, Upstream(dy, *upstream[:2]),
+            GradientBuffers(dx, cells(dweights), (dh, dc)), None,
         )  # fmt: skip
         return gradients
 
-    shapes = [call.h.shape, call.c.shape] + [(*call.x.shape[:2], units)] * (output == "all")
+    shapes = [call.h.shape, call.c.shape] + [(*call.x.shape[:2], width)] * (output == "all")
 
     @tf.custom_gradient
     def fused(*floats: Array) -> Any:
@@ -121,10 +128,6 @@ def _host_call(
     for result, spec in zip(results, specs, strict=True):
         result.set_shape(spec.shape)
     return list(results)
-
-
-def _cells(kernel: Array, recurrent_kernel: Array, bias: Array = None) -> list[CellWeights]:
-    return [CellWeights(kernel.T, recurrent_kernel.T, bias)]
 
 
 def _integer(seed: np.ndarray) -> int:

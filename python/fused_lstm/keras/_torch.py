@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from fused_lstm._arrays import Array
-from fused_lstm._native import CellWeights
 from fused_lstm._options import Dropout, Output, Scope, Tokens
 from fused_lstm.torch import _functional
 
@@ -20,13 +19,13 @@ def can_run(tensor: Array) -> bool:
 def lstm(
     call: "Call", reverse: bool, output: Output, dropout: Dropout | None, training: bool
 ) -> tuple[Array | None, Array, Array]:
-    weights = CellWeights(call.kernel.T, call.recurrent_kernel.T, call.bias)
+    weights = [cell.transposed() for cell in call.cells]
     # A stateful layer overwrites its state before autograd is done with it.
     state = call.h.clone(), call.c.clone()
     seeded = dropout and dropout._replace(seed=_joined(call.seed))
     return _functional.lstm(
-        call.x, [weights], state, batch_first=True, reverse=reverse, mask=call.mask, output=output,
-        dropout=seeded,
+        call.x, weights, state, bidirectional=len(weights) == 2, batch_first=True, reverse=reverse,
+        mask=call.mask, output=output, dropout=seeded,
     )[:3]  # fmt: skip
 
 

@@ -11,6 +11,7 @@ from processes import execute
 from tester import assert_close, assert_same_bits, named_gradients, put, run, run_on, seeds
 
 import fused_lstm as fl
+from fused_lstm import reference
 from fused_lstm import _cpu
 
 EVERYTHING = Case(
@@ -160,3 +161,16 @@ def test_info_names_the_instruction_set_and_a_variable_forces_one():
     assert execute(sys.executable, "-c", code, FUSED_LSTM_ISA=slowest).strip() == slowest
     with pytest.raises(AssertionError, match=f"ValueError: FUSED_LSTM_ISA.*{slowest}.*mmx"):
         execute(sys.executable, "-c", code, FUSED_LSTM_ISA="mmx")
+
+
+@pytest.mark.parametrize("corner", [None, (0, 0, 0), (-1, -1, -1)])
+def test_a_state_of_zeros_or_all_but_zeros(device, corner):
+    """The CPU skips the first recurrent product for the former."""
+    weights = fl.Weights.random(3, 17, 2, True, seed=0)
+    x, state = np.ones((2, 3, 3), np.float32), weights.zero_state(3)
+    state.c[...] = 0.5
+    if corner:
+        state.h[corner] = 1
+    placed = fl.State(*map(device.put, state))
+    y = fl.fused_lstm(device.put(x), device.put_weights(weights), placed)
+    assert_close(device.get(y), reference.fused_lstm(x, weights, state), device.tolerance("float32"))

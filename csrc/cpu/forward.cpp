@@ -17,7 +17,7 @@ class ForwardPass {
         kernels_(packed ? packed->kernels<T>() : kernels<T>()),
         plan_(plan(call, job(packed))),
         edges_(batch_edges(plan_, timeline_, arena_)),
-        state_(arena_, call, timeline_, plan_, edges_, kernels_.lanes) {
+        state_(arena_, call, timeline_, plan_, edges_, kernels_.lanes), from_zeros_(state_.starts_from_zeros()) {
     if (sizes_.projection)
       unprojected_ = arena_.take<T>(plan_.team().crews * plan_.block_rows, padded(sizes_.hidden));
     const int64_t slices = plan_.layer_crews ? sizes_.layers : plan_.team().size();
@@ -129,6 +129,7 @@ class ForwardPass {
     return {{kernels_, call_, timeline_, layer, direction, x},
             state_.h(index, batch_slice),
             state_.position_mask(),
+            from_zeros_,
             state_.gates(index),
             y,
             last && call_.output == Output::kAll,
@@ -143,6 +144,7 @@ class ForwardPass {
   Arena arena_;
   const int64_t* edges_;
   ForwardState<T> state_;
+  const bool from_zeros_;
   T* unprojected_ = nullptr;
   ForwardSlice<T>* slices_;  // By crew and slice of the units; in a wavefront, by layer.
 };

@@ -14,6 +14,7 @@ struct ForwardCell : CellWalk<T> {
 
   Sequence<T> h;
   int64_t position_mask;  // Two positions alternate, unless the tape keeps them all.
+  bool from_zeros;  // Whether h is all zeros before position 0.
 
   Sequence<T> gates;  // Of the tape, or absent.
   Sequence<T> y;      // This direction's columns, or absent.
@@ -83,6 +84,7 @@ class alignas(kOwnLines) ForwardSlice {
     const Range tokens = chunk_.tokens_at(position);
     const int64_t t = cell.step_at(position);
     const Dropout& dropout = call_.dropout;
+    const bool recurs = position > 0 || !cell.from_zeros;
     for (int64_t r = 0; r < tokens.size(); ++r) {
       const auto [_, row, source] = chunk_[tokens.begin + r];
       T* z = lists_.c[r] = z_ + r * pitch_;
@@ -101,7 +103,7 @@ class alignas(kOwnLines) ForwardSlice {
       }
       T* c = c_(0, row).data;
       T* h = sizes_.projection ? cell.unprojected(0, r).data : cell.h_at(position + 1, row);
-      cell_rows_[r] = {z,
+      cell_rows_[r] = {recurs ? z : lists_.init[r],
                        c,
                        dropout.zoneout ? spare(r) : c,
                        h + units_.begin,
@@ -111,7 +113,7 @@ class alignas(kOwnLines) ForwardSlice {
                        tape_outgrows_cache_};
     }
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
-    weights_->recurrent.multiply(
+    if (recurs) weights_->recurrent.multiply(
         kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
                    position % 2 == 1, written_next(cell, t)});
     kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant);

@@ -51,6 +51,17 @@ class ForwardState {
     return output;
   }
 
+  // Whether h is all zeros at the start, so that the first step has no recurrent product.
+  bool starts_from_zeros() const {
+    for (int64_t cell = 0; call_.initial && cell < sizes_.cells(); ++cell)
+      for (int64_t row = 0; row < call_.batch; ++row) {
+        const Strided<T> h = row_of<T>(call_.initial.h, cell, timeline_.stream(row));
+        for (int64_t n = 0; n < sizes_.output(); ++n)
+          if (*h.from(n).data != 0) return false;
+      }
+    return true;
+  }
+
   void load(int batch_slice) {
     for_each_row(call_.initial, batch_slice, 0,
                  [&](Strided<T> callers, T* own, int64_t count, int64_t cell, int64_t row) {

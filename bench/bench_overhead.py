@@ -51,7 +51,8 @@ def count_allocations(shape: Shape) -> dict[str, float]:
         ctypes.CDLL(None).allocations,
         10,
     )
-    for _ in range(3):  # The first calls start the threads and size their scratch memory.
+    # The first calls start the threads, measure how they meet, and size their scratch memory.
+    for _ in range(3 + int(2e9 / shape.flops)):
         call()
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     before = counter()

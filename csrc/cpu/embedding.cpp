@@ -38,35 +38,42 @@ void gather(const Embedding& call) {
   const Tokens& tokens = call.tokens;
   const Timeline timeline = checked_timeline(tokens);
   if (call.x.count() == 0) return;
-  const Words words(tokens, timeline, 0);
+  const WordMask mask(tokens.rate, tokens.seed.get(), tokens.scope);
   const Kernels<T>& kernels = cpu::kernels<T>();
-  const int64_t features = tokens.table.shape[1], row_bytes = features * int64_t{sizeof(T)};
-  const int64_t inner = call.batch_first ? timeline.steps : timeline.batch;
+  const Table<T> table{tokens.table.at<T>(), tokens.table.strides[0], tokens.table.shape[1],
+                       T(tokens.rate.scale)};
+  const auto write = [&](const TokenRun<T>& run) {
+    if (tokens.table.inner_stride() == 1 && call.x.inner_stride() == 1)
+      return kernels.gather(run, mask, table);
+    for (int64_t n = 0; n < run.count; ++n) {
+      const Strided<T> to(run.to[n], call.x.inner_stride());
+      mask.drops(run.streams[n], run.steps[n], run.words[n])
+          ? to.zero(table.features)
+          : scale_row(kernels, to, table.scale, row_of<T>(tokens.table, run.words[n]),
+                      table.features, false);
+    }
+  };
+
+  // Tokens go in the caller's order.
   Arena arena;
-  // Tokens go in the caller's order, a few at a time, so that their rows are fetched together.
-  in_parts(tokens.ids.count(), tokens.ids.count() * row_bytes, arena, [&](Range part) {
-    struct {
-      int64_t word;
-      T* to;
-    } group[16];
+  const int64_t count = tokens.ids.count();
+  in_parts(count, count * table.features * int64_t{sizeof(T)}, arena, [&](Range part) {
+    const Indices ids(tokens.ids);
+    const Sequence<T> x(call.x);
+    const bool batch_first = call.batch_first;
+    const int64_t inner = batch_first ? timeline.steps : timeline.batch;
     int64_t major = part.begin / inner, minor = part.begin % inner;
-    for (int64_t next = part.begin; next < part.end; next += std::ssize(group)) {
-      const Range piece{next, std::min(next + std::ssize(group), part.end)};
-      for (int64_t n = 0; n < piece.size(); ++n) {
-        const int64_t t = call.batch_first ? minor : major, row = call.batch_first ? major : minor;
-        group[n] = {words(t, row), call.x.at<T>(t, row)};
-        if (group[n].word != Words::kDropped) __builtin_prefetch(tokens.table.at<T>(group[n].word));
+    TokenRun<T> run;
+    for (int64_t next = part.begin; next < part.end; next += kTokenRun) {
+      run.count = std::min<int64_t>(kTokenRun, part.end - next);
+      for (int64_t n = 0; n < run.count; ++n) {
+        const int64_t t = run.steps[n] = batch_first ? minor : major;
+        const int64_t row = run.streams[n] = batch_first ? major : minor;
+        run.words[n] = ids(t, row);
+        run.to[n] = x(t, row).data;
         if (++minor == inner) minor = 0, ++major;
       }
-      for (const auto [word, data] : std::span(group, piece.size())) {
-        const Strided<T> to(data, call.x.inner_stride());
-        if (word == Words::kDropped) {
-          to.zero(features);
-        } else {
-          scale_row(kernels, to, T(tokens.rate.scale), row_of<T>(tokens.table, word), features,
-                    false);
-        }
-      }
+      write(run);
     }
   });
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "core/cell.h"
+#include "core/masks.h"
 
 namespace fl::cpu {
 
@@ -179,6 +180,22 @@ struct Mask {
   T a_kept, a_dropped, b_kept, b_dropped;
 };
 
+// Some tokens of an embedding, by field, so that their draws vectorise.
+inline constexpr int kTokenRun = 64;
+template <class T>
+struct TokenRun {
+  int64_t count;
+  int64_t streams[kTokenRun], steps[kTokenRun], words[kTokenRun];
+  T* to[kTokenRun];
+};
+
+template <class T>
+struct Table {
+  const T* data;
+  int64_t stride, features;
+  T scale;  // Of the words that are kept.
+};
+
 template <class T>
 struct Kernels {
   FL_INLINE int64_t panel() const { return kPanelVectors * lanes; }
@@ -203,6 +220,9 @@ struct Kernels {
 
   // The transpose of mix: a = weight_a * in, and b = weight_b * in. Either may be `in`.
   void (*split)(T* a, T* b, const T* in, int64_t count, const Mask<T>& mask);
+
+  // Between contiguous rows.
+  void (*gather)(const TokenRun<T>&, const WordMask&, const Table<T>&);
 };
 
 struct Target {

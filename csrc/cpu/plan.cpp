@@ -180,10 +180,11 @@ const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& ar
   return edges;
 }
 
-TeamShape plan_copy(int64_t bytes) {
-  constexpr double kBytesPerCycle = 24;
+TeamShape plan_copy(int64_t count, int64_t bytes) {
+  constexpr double kBytesPerCycle = 24, kCyclesPerPiece = 20;
   if (forced.threads) return {forced.threads, 1, true};
-  const double alone = static_cast<double>(bytes) / kBytesPerCycle;
+  const double alone =
+      static_cast<double>(bytes) / kBytesPerCycle + static_cast<double>(count) * kCyclesPerPiece;
   if (alone < kLeastWorthThreads || paying_threads() == 1) return {};
   const double threads = alone / fork_cycles(meeting_cycles(alone));
   return {threads < 3 ? 1 : static_cast<int>(std::min<double>(threads - 1, max_threads())), 1};

@@ -74,13 +74,13 @@ bool suits_winograd(int64_t depth, int64_t columns);
 // The first row of each of the plan's batch slices, then the end: equal in steps, not in rows.
 const int64_t* batch_edges(const Plan& plan, const Timeline& timeline, Arena& arena);
 
-// The team for a pass that only moves this many bytes.
-TeamShape plan_copy(int64_t bytes);
+// The team for a pass that only moves this many bytes, in `count` pieces.
+TeamShape plan_copy(int64_t count, int64_t bytes);
 
 // Calls work(range) on parts of [0, count), on as many threads as `bytes` of traffic deserve.
 template <class Work>
 void in_parts(int64_t count, int64_t bytes, Arena& arena, Work work) {
-  run_team(plan_copy(bytes), arena, nullptr, [&](Worker& worker) {
+  run_team(plan_copy(count, bytes), arena, nullptr, [&](Worker& worker) {
     worker.each_part([&](int part, int parts) { work(share(count, part, parts)); });
   });
 }

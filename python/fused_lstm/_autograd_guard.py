@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from numpy import ndarray
+
 
 def guard_autograd(written: tuple[Any, ...], read: tuple[Any, ...] = ()) -> None:
     """Refuses tensors whose history a call would lose, and counts its writes as in-place edits.
@@ -13,8 +15,8 @@ def guard_autograd(written: tuple[Any, ...], read: tuple[Any, ...] = ()) -> None
     if torch is None:
         return
     edited = _tensors(written)
-    if torch.is_grad_enabled():
-        for tensor in edited + _tensors(read):
+    if (tensors := edited + _tensors(read)) and torch.is_grad_enabled():
+        for tensor in tensors:
             if tensor.requires_grad:
                 raise ValueError(
                     f"a tensor of shape {list(tensor.shape)} requires grad, and autograd cannot "
@@ -27,8 +29,10 @@ def guard_autograd(written: tuple[Any, ...], read: tuple[Any, ...] = ()) -> None
 def _tensors(values: Any) -> list[Any]:
     found = []
     for value in values:
+        if value is None or type(value) is ndarray:
+            continue
         if isinstance(value, (tuple, list)):
             found += _tensors(value)
-        elif value is not None and hasattr(value, "requires_grad"):
+        elif hasattr(value, "requires_grad"):
             found.append(value)
     return found

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from fused_lstm._arrays import Array, Runtime, dtype_name, runtime_of
 from fused_lstm._autograd_guard import guard_autograd
@@ -43,11 +44,11 @@ class SparseGradient:
         backend(self._runtime).add_rows(table, self.buffers, scale, self._runtime)
 
 
-def prepared(tokens: Tokens, runtime: Runtime, copy: bool = False) -> Tokens:
+def prepared(tokens: tuple[Any, ...], runtime: Runtime, copy: bool = False) -> Tokens:
     """Tokens as the native side takes them. With `copy`, later edits to the ids do no harm."""
     ids, table, p, seed, scope, padding_idx = tokens
     ids = as_indices(ids, "ids", runtime, copy)
-    return Tokens(ids, table, p, settled(seed, copy), scope, padding_idx)
+    return Tokens._make((ids, table, p, settled(seed, copy), scope, padding_idx))
 
 
 def embedding_dropout(
@@ -76,7 +77,7 @@ def embedding_dropout(
         out: Receives the result.
     """
     runtime = runtime_of(table)
-    tokens = prepared(Tokens(ids, table, p, seed, scope, padding_idx), runtime)
+    tokens = prepared((ids, table, p, seed, scope, padding_idx), runtime)
     guard_autograd((out,), (table,))
     x = backend(runtime).embed(tokens, batch_first, out, runtime)
     return runtime.export(x) if out is None else out
@@ -96,7 +97,7 @@ def embedding_dropout_vjp(
     """`embedding_dropout`, and a function from the result's gradient to the table's."""
     runtime = runtime_of(table)
     native = backend(runtime)
-    tokens = prepared(Tokens(ids, table, p, seed, scope, padding_idx), runtime, copy=True)
+    tokens = prepared((ids, table, p, seed, scope, padding_idx), runtime, copy=True)
     guard_autograd((out,))
     x = native.embed(tokens, batch_first, out, runtime)
 

@@ -1,5 +1,6 @@
 // The kernel tables of one instruction set. FL_TARGET names it, and is the only symbol exported.
 #include "cpu/kernels/cells.h"
+#include "cpu/kernels/gather.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/product.h"
 #include "cpu/kernels/product_in_place.h"
@@ -23,7 +24,8 @@ constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
                               .cell_gradients = cell_gradients<T>,
                               .add = add<T>,
                               .mix = mix<T>,
-                              .split = split_by_mask<T>};
+                              .split = split_by_mask<T>,
+                              .gather = gather<T>};
 
 }  // namespace
 

@@ -51,3 +51,8 @@ def test_one_long_axis(device, axis, check_in_mode):
 def test_an_empty_axis(device, axis, check_in_mode):
     for seed in seeds(device, 6, start=103):
         check_in_mode(draw(device, seed, sometimes=OPTIONS, **{axis: 0}))
+
+
+def test_a_tape_that_is_written_past_the_cache(cpu):
+    """10 MB of it."""
+    check(cpu, Case(steps=20, batch=200, hidden=100, layers=1, upstream="y"), backward=True)

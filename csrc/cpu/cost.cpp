@@ -9,11 +9,11 @@ namespace fl::cpu {
 namespace {
 
 // Round figures for a recent server core.
-constexpr double kMultiplyAdd = 0.5;  // Of one vector.
-constexpr double kTallPairs = 0.78;   // The share of that in Winograd's product.
-constexpr double kBalanceElement = 0.35;
-constexpr double kCell = 40;          // Of one vector of units.
-constexpr double kStepLatency = 200;  // What a step takes beyond its throughput.
+constexpr double kMultiplyAdd = 0.5;      // Of one vector.
+constexpr double kTallPairs = 0.78;       // The share of that in Winograd's product.
+constexpr double kBalanceElement = 0.35;  // Of a row, for that product.
+constexpr double kCell = 40;              // Of one vector of units.
+constexpr double kStepLatency = 200;      // What a step takes beyond its throughput.
 constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
 constexpr double kL3Bytes = 12 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
@@ -75,7 +75,6 @@ double CostModel::bytes_per_k(const Plan& plan) const {
 double CostModel::cell_cycles(const Plan& plan) const {
   const double rows = real(ceil_div(batch_, plan.batch_slices));
   const double panels = real(ceil_div(units(plan), job_.lanes));
-
   const double lines_per_k = bytes_per_k(plan) / kCacheLine;
   const double crowding = std::max(1.0, plan.team().size() / kCoresToSaturate);
   const auto line_from = [crowding](double bytes) {

@@ -57,6 +57,7 @@ std::vector<Choice> detect() {
     extend(found, "avx512_vnni", Format::kInt8, avx512_int8);
   if (__builtin_cpu_supports("avx512bf16"))
     extend(found, "avx512_bf16", Format::kBFloat16, avx512_bfloat16);
+  // Any of these CPUs runs it, but the default is the last.
   extend(found, "avx512_winograd", Format::kBalanced, avx512_winograd);
   if (!has_idle_adders()) std::swap(found.back(), found.end()[-2]);
   return found;

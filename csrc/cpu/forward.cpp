@@ -17,7 +17,8 @@ class ForwardPass {
         kernels_(packed ? packed->kernels<T>() : kernels<T>()),
         plan_(plan(call, job(packed))),
         edges_(batch_edges(plan_, timeline_, arena_)),
-        state_(arena_, call, timeline_, plan_, edges_, kernels_.lanes), from_zeros_(state_.starts_from_zeros()) {
+        state_(arena_, call, timeline_, plan_, edges_, kernels_.lanes),
+        from_zeros_(state_.starts_from_zeros()) {
     if (sizes_.projection)
       unprojected_ = arena_.take<T>(plan_.team().crews * plan_.block_rows, padded(sizes_.hidden));
     const int64_t slices = plan_.layer_crews ? sizes_.layers : plan_.team().size();

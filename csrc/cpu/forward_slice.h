@@ -14,7 +14,7 @@ struct ForwardCell : CellWalk<T> {
 
   Sequence<T> h;
   int64_t position_mask;  // Two positions alternate, unless the tape keeps them all.
-  bool from_zeros;  // Whether h is all zeros before position 0.
+  bool from_zeros;        // Whether h is all zeros before position 0.
 
   Sequence<T> gates;  // Of the tape, or absent.
   Sequence<T> y;      // This direction's columns, or absent.
@@ -31,7 +31,6 @@ class alignas(kOwnLines) ForwardSlice {
       : kernels_(kernels),
         call_(call),
         sizes_(call.weights.sizes),
-
         shares_cell_(plan.unit_slices > 1),
         tape_outgrows_cache_(plan.tape_outgrows_cache),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
@@ -113,9 +112,10 @@ class alignas(kOwnLines) ForwardSlice {
                        tape_outgrows_cache_};
     }
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
-    if (recurs) weights_->recurrent.multiply(
-        kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1, 0,
-                   position % 2 == 1, written_next(cell, t)});
+    if (recurs)
+      weights_->recurrent.multiply(
+          kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1,
+                     0, position % 2 == 1, written_next(cell, t)});
     kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant);
     if (!sizes_.projection) end_step(cell, position);
   }

@@ -75,6 +75,7 @@ struct Panels {
   int64_t stride;  // Bytes from one panel to the next.
   int64_t depth;
   Levels levels = {};
+  char* scratch = nullptr;  // Of the thread that multiplies, for the formats that convert A.
 };
 
 // B read in place from a weight matrix, one row per column of B. One of its strides is 1; for the
@@ -101,13 +102,11 @@ struct Product {
   const T* const* a;
   const T* const* init;  // Null for zeros.
   T* const* c;
-  int64_t a_step =
-      1;  // Other than 1 only for full-size weights in panels, and then the rows of A are adjacent.
+  int64_t a_step = 1;  // Other than 1 only for adjacent rows of A, and panels that are not narrow.
   int64_t first_k = 0;
   bool descending = false;  // Visit the panels last to first.
   Upcoming upcoming = {};
-  int64_t first_column = 0;  // Of `init` and `c`. Other than 0 only for Format::kFull in panels.
-  void* scratch = nullptr;
+  int64_t first_column = 0;  // Of `init` and `c`. Other than 0 only for such panels too.
 };
 
 // The scratch of kBalanced, which takes the plain product if it gets none.

@@ -21,8 +21,7 @@ struct LatePanels {
 // Panels, or weight rows read in place, or panels to be made.
 template <class T>
 struct Operand {
-  void multiply(const Kernels<T>& kernels, Product<T> product) const {
-    product.scratch = scratch;
+  void multiply(const Kernels<T>& kernels, const Product<T>& product) const {
     if (rows.data) return kernels.products_in_place[static_cast<int>(format)](product, rows);
     if (late.weights) return pack_and_multiply(kernels, product, late);
     kernels.product(format).run(product, panels);
@@ -42,7 +41,6 @@ struct Operand {
   Format format = Format::kFull;
   WeightRows rows = {};
   LatePanels<T> late = {};
-  char* scratch = nullptr;  // Of the thread that multiplies.
 };
 
 inline Format format_of(DType dtype) {
@@ -100,11 +98,9 @@ class Packer {
     for (int64_t column = 0; column < columns; column += panel_)
       kernels_.product(Format::kBalanced)
           .balance({data + column * depth, depth, columns - column, levels + column, pitch, gates});
-    Operand<T> result = operand(panels, depth);
-    result.panels.levels = {levels, levels + pitch, pitch};
-    result.format = Format::kBalanced;
-    result.scratch = scratch;
-    return result;
+    const Panels plain = operand(panels, depth).panels;
+    return {{plain.data, plain.stride, depth, {levels, levels + pitch, pitch}, scratch},
+            Format::kBalanced};
   }
 
   Operand<T> operand(const T* panels, int64_t depth) const {

@@ -192,12 +192,8 @@ TeamShape plan_copy(int64_t count, int64_t bytes) {
 
 void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront,
                 int winograd) {
-  forced = {std::max(threads, 0),
-            std::max(unit_slices, 0),
-            std::max(chunk_tokens, 0),
-            pack,
-            wavefront,
-            winograd};
+  for (int* count : {&threads, &unit_slices, &chunk_tokens}) *count = std::max(*count, 0);
+  forced = {threads, unit_slices, chunk_tokens, pack, wavefront, winograd};
 }
 
 }  // namespace fl::cpu

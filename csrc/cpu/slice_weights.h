@@ -39,8 +39,6 @@ class SliceWeights {
       return;
     operands_ = packed_ ? from_packed(packed_->operands<T>(cell, copy_))
                         : from_arrays(weights_.cells[cell]);
-    operands_.input.scratch = input_.scratch;
-    operands_.recurrent.scratch = operands_.projection.scratch = recurrent_.scratch;
   }
 
   const CellOperands<T>* operator->() const { return &operands_; }
@@ -83,9 +81,14 @@ class SliceWeights {
 
   CellOperands<T> from_packed(const CellOperands<T>& all) const {
     const int64_t width = kernels_.panel(), panel = input_.rows.begin / kernels_.lanes;
-    return {all.input.from_panel(panel, width), all.recurrent.from_panel(panel, width),
-            all.projection.from_panel(projection_.rows.begin / width, width),
-            all.bias + panel * width, all.peepholes ? all.peepholes + panel * width : nullptr};
+    const auto own = [&](const Operand<T>& whole, const Part& part) {
+      Operand<T> operand = whole.from_panel(part.gates ? panel : part.rows.begin / width, width);
+      operand.panels.scratch = part.scratch;
+      return operand;
+    };
+    return {own(all.input, input_), own(all.recurrent, recurrent_),
+            own(all.projection, projection_), all.bias + panel * width,
+            all.peepholes ? all.peepholes + panel * width : nullptr};
   }
 
   CellOperands<T> from_arrays(const CellWeights& w) const {

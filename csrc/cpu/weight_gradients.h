@@ -20,7 +20,6 @@ class WeightGradients {
         scratch_(scratch),
         thin_(arena, kernels, call, plan, units),
         lists_(arena, std::max(kernels.panel(), sizes_.projection)),
-
         spare_(arena.take<T>(std::max(sizes_.output(), call.static_features()))) {
     const int64_t most_features =
         std::max({call.step_features(), call.static_features(),
@@ -62,8 +61,8 @@ class WeightGradients {
   void add_block(const BackwardCell<T>& cell, Range rows) {
     const auto features_of = [&](int64_t r) -> const T* {
       if (runs(cell.timeline, rows.begin + r)) return cell.static_row(rows.begin + r, spare_);
-      std::fill_n(spare_, cell.static_features,
-                  T(0));  // Those of a row that never runs are padding.
+      // Those of a row that never runs are padding.
+      std::fill_n(spare_, cell.static_features, T(0));
       return spare_;
     };
     const Matrix<T>& w_ih = cell.sums.w_ih;

@@ -14,11 +14,11 @@ struct NarrowRows {
   static constexpr int64_t kLine = 64, kItem = 4 / F::kGroup;
   static constexpr int64_t step = 4;
 
-  static void prepare(const Product<float>& product, bool whole_depth) {
+  static void prepare(const Product<float>& product, char* scratch, bool whole_depth) {
     const int64_t lead = product.first_k % F::kGroup * kItem;
     int64_t k = 0;
     do {
-      const NarrowRows rows(product, k);
+      const NarrowRows rows(product, scratch, k);
       const int64_t depth = block_depth(product.depth, k);
       for (int64_t row = 0; row < product.rows; ++row) {
         char* to = rows[row];
@@ -30,10 +30,10 @@ struct NarrowRows {
     } while (k < product.depth);
   }
 
-  FL_INLINE NarrowRows(const Product<float>& product, int64_t k) {
+  FL_INLINE NarrowRows(const Product<float>& product, char* scratch, int64_t k) {
     const int64_t depth = block_depth(product.depth, 0);
     pitch = round_up(depth * kItem, kLine) + 2 * kLine;
-    data = static_cast<char*>(product.scratch) + kLine + (k ? k / depth * product.rows * pitch : 0);
+    data = scratch + kLine + (k ? k / depth * product.rows * pitch : 0);
   }
   FL_INLINE char* operator[](int64_t row) const { return data + row * pitch; }
 

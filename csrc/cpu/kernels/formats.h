@@ -24,8 +24,8 @@ struct Full {
   static constexpr int kGroup = 1, kBytes = kVectorBytes, kSpare = 0;
 
   struct Rows {
-    static FL_INLINE void prepare(const Product<T>&, bool) {}
-    FL_INLINE Rows(const Product<T>& product, int64_t k)
+    static FL_INLINE void prepare(const Product<T>&, char*, bool) {}
+    FL_INLINE Rows(const Product<T>& product, char*, int64_t k)
         : a(product.a), offset(k * product.a_step), step(product.a_step * int64_t{sizeof(T)}) {}
     FL_INLINE const char* operator[](int64_t row) const {
       return reinterpret_cast<const char*>(a[row] + offset);
@@ -41,7 +41,8 @@ struct Full {
   static FL_INLINE Sum finish(Sum sum, const char*, const Levels&, int64_t) { return sum; }
 };
 
-struct Balanced : Full<float> {
+// Columns that have a scale each.
+struct Scaled : Full<float> {
   static FL_INLINE Floats finish(Floats sum, const char*, const Levels& levels, int64_t column) {
     return sum * load(levels.scales + column);
   }
@@ -58,7 +59,7 @@ struct WidenedFloat16 : Full<float> {
   static FL_INLINE Floats weights(const char* from) { return widen_float16(from); }
 };
 
-struct WidenedInt8 : Balanced {
+struct WidenedInt8 : Scaled {
   static constexpr int kBytes = kVectorBytes / 4, kSpare = 1;
   static FL_INLINE Floats weights(const char* from) {
     return __builtin_convertvector(widen_bytes(from) - 128, Floats);

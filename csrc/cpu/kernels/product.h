@@ -195,7 +195,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   constexpr int kGroupBytes = kPanelVectors * F::kBytes;
   if (p.rows == 0) return;
   const bool whole_depth = p.depth == panels.depth;
-  F::Rows::prepare(p, whole_depth);
+  F::Rows::prepare(p, panels.scratch, whole_depth);
   const int64_t bytes = ceil_div(p.columns, kWidth) * panels.stride;
 
   // Plain weights arrive from L2 no faster than one panel's four sums take them, and arrive best as
@@ -228,7 +228,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
     int64_t k = 0;
     do {
       const int64_t depth = block_depth(p.depth, k), lead = p.first_k % F::kGroup;
-      Tile<F> tile{.a = {p, k},
+      Tile<F> tile{.a = {p, panels.scratch, k},
                    .init = k == 0 ? p.init : p.c,
                    .c = p.c,
                    .b = block(strip, k),

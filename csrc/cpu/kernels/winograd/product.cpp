@@ -32,10 +32,10 @@ struct Scratch {
 static_assert(sizeof(Scratch) <= kWinogradScratch);
 
 // Some rows of A over one block of k, balanced.
-class Block {
+class RowBlock {
  public:
-  Block(const Product<float>& p, const Panels& panels, int64_t first_row, int64_t rows,
-        int64_t block, const float* const* init)
+  RowBlock(const Product<float>& p, const Panels& panels, int64_t first_row, int64_t rows,
+           int64_t block, const float* const* init)
       : p_(p),
         panels_(panels),
         first_row_(first_row),
@@ -44,18 +44,20 @@ class Block {
         init_(init),
         minus_excess_(panels.levels.sums + 2 * block * panels.levels.block_stride),
         stack_(rows, kMostPairRows),
-        scratch_(*static_cast<Scratch*>(p.scratch)) {
+        scratch_(*reinterpret_cast<Scratch*>(panels.scratch)) {
     balance_rows(scratch_.rows, rows, p.a + first_row, p.a_step, k_, depth_, scratch_.spare);
   }
 
   // By the panel at `column`. It prefetches `upcoming` meanwhile.
   void multiply(int64_t column, Upcoming upcoming) const {
-    const int per_pass = upcoming.bytes == 0 || stack_.tiles >= 6 ? 1 : stack_.tiles > 1 ? 3 : 6;
-    const auto& tiles = per_pass == 1   ? kPairTiles<1>.tiles
-                        : per_pass == 3 ? kPairTiles<3>.tiles
-                                        : kPairTiles<6>.tiles;
-    const int64_t fetches =
-        third_of(depth_) * per_pass * (stack_.least_rows > kMostOnePassRows ? 2 : 1);
+    // Prefetches take time here, so tiles come with few, some and many for every three k.
+    const int64_t slots = third_of(depth_) * (stack_.least_rows > kMostOnePassRows ? 2 : 1);
+    const int64_t wanted = upcoming.bytes / 64, offered = slots * stack_.tiles;
+    const int density = 8 * wanted <= 9 * offered ? 1 : wanted <= 4 * offered ? 3 : 6;
+    const auto& tiles = density == 1   ? kPairTiles<1>.tiles
+                        : density == 3 ? kPairTiles<3>.tiles
+                                       : kPairTiles<6>.tiles;
+    const int64_t fetches = slots * density;
     const float* const demands = minus_excess_ + panels_.levels.block_stride + column;
     PairTile tile{.b = weights(column) + k_ * kPanel,
                   .depth = depth_,
@@ -109,16 +111,16 @@ class Block {
   void multiply_plainly(const RowList& rows, int64_t column) const {
     Panels half = panels_;
     half.data = reinterpret_cast<const char*>(weights(column));
-    product<Balanced>({.rows = rows.count,
-                       .columns = smaller(kHalf, p_.columns - column),
-                       .depth = depth_,
-                       .a = rows.a,
-                       .init = init_ ? rows.init : nullptr,
-                       .c = rows.c,
-                       .a_step = p_.a_step,
-                       .first_k = k_,
-                       .first_column = column},
-                      half);
+    product<Scaled>({.rows = rows.count,
+                     .columns = smaller(kHalf, p_.columns - column),
+                     .depth = depth_,
+                     .a = rows.a,
+                     .init = init_ ? rows.init : nullptr,
+                     .c = rows.c,
+                     .a_step = p_.a_step,
+                     .first_k = k_,
+                     .first_column = column},
+                    half);
   }
 
   const Product<float>& p_;
@@ -165,12 +167,13 @@ class Route {
 };
 
 void winograd_product(const Product<float>& p, const Panels& panels) {
-  if (!p.scratch || p.depth != panels.depth || p.depth == 0) return product<Balanced>(p, panels);
+  if (!panels.scratch || p.depth != panels.depth || p.depth == 0) return product<Scaled>(p, panels);
   const Route route(p, panels);
   const Stack stack(p.rows, kMostBlockRows);
   for (int64_t index = 0, row = 0; row < p.rows; row += stack.rows(index++))
     for (int64_t turn = 0; turn < route.blocks(); ++turn) {
-      const Block block(p, panels, row, stack.rows(index), route.block(turn), turn ? p.c : p.init);
+      const RowBlock block(p, panels, row, stack.rows(index), route.block(turn),
+                           turn ? p.c : p.init);
       for (int64_t n = 0; n < route.panels(); ++n)
         block.multiply(route.panel(n) * kPanel, route.after(turn, n));
     }

@@ -27,7 +27,8 @@ struct PairTile {
   int64_t ahead_step;
 };
 
-// Pairs the first third of k with the second, and takes the last as it is.
+// Pairs the first third of k with the second, and takes the last as it is. With each three k it
+// prefetches kFetches times.
 template <int kFetches, int R, int V>
 FL_INLINE void sum_pairs(Floats (&sums)[R][V], const BalancedRow* a, const float* b, int64_t depth,
                          const char*& ahead, int64_t ahead_step) {

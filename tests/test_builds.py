@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="written 
 
 def assert_targets_keep_to_themselves(tree):
     """A function that two targets export is merged, and an older CPU may get the newer code."""
-    objects = list(tree.glob("**/csrc/cpu/**/target.cpp.o"))
+    objects = list(tree.glob("**/csrc/cpu/**/kernels/**/*.o"))
     assert objects
     for path in objects:
         lines = execute("nm", "--demangle", "--defined-only", "--extern-only", path).splitlines()

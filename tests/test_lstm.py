@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from cases import ALL_OPTIONS, INFERENCE_OPTIONS, OPTIONS, draw
+from cases import ALL_OPTIONS, INFERENCE_OPTIONS, OPTIONS, Case, draw
 from tester import check, seeds
 
 

@@ -11,8 +11,7 @@ from processes import execute
 from tester import assert_close, assert_same_bits, named_gradients, put, run, run_on, seeds
 
 import fused_lstm as fl
-from fused_lstm import reference
-from fused_lstm import _cpu
+from fused_lstm import _cpu, reference
 
 EVERYTHING = Case(
     steps=5, batch=4, layers=2, bidirectional=True, projection=3, slots=True, lengths=True,
@@ -173,4 +172,6 @@ def test_a_state_of_zeros_or_all_but_zeros(device, corner):
         state.h[corner] = 1
     placed = fl.State(*map(device.put, state))
     y = fl.fused_lstm(device.put(x), device.put_weights(weights), placed)
-    assert_close(device.get(y), reference.fused_lstm(x, weights, state), device.tolerance("float32"))
+    assert_close(
+        device.get(y), reference.fused_lstm(x, weights, state), device.tolerance("float32")
+    )

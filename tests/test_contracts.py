@@ -172,6 +172,5 @@ def test_a_state_of_zeros_or_all_but_zeros(device, corner):
         state.h[corner] = 1
     placed = fl.State(*map(device.put, state))
     y = fl.fused_lstm(device.put(x), device.put_weights(weights), placed)
-    assert_close(
-        device.get(y), reference.fused_lstm(x, weights, state), device.tolerance("float32")
-    )
+    expected = reference.fused_lstm(x, weights, state)
+    assert_close(device.get(y), expected, device.tolerance("float32"))

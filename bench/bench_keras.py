@@ -43,13 +43,25 @@ def models(shape: Shape, **settings: Any) -> Iterator[tuple[str, Any]]:
         yield name, model
 
 
+def predictors(shape: Shape) -> Iterator[tuple[str, Any]]:
+    """A single step is one of a stream. From zeros it would need no recurrent product."""
+    for name, model in models(shape, stateful=shape.steps == 1):
+        if shape.steps == 1:
+            for layer, *state in zip(model.layers, *shape.state(), strict=True):
+                for variable, value in zip(layer.states, state, strict=True):
+                    variable.assign(value)
+        yield name, model
+
+
 def bench_inference(compare: Compare, shape: Shape) -> None:
     x = shape.x().swapaxes(0, 1).copy()
     ours, stock = (
         Contender(name, partial(model.predict_on_batch, x), read=lambda y: [y])
-        for name, model in models(shape)
+        for name, model in predictors(shape)
     )
-    expected = fl.fused_lstm(x.astype(float), shape.weights().to(dtype=float), batch_first=True)
+    state = [part.astype(float) for part in shape.state()] if shape.steps == 1 else None
+    weights = shape.weights().to(dtype=float)
+    expected = fl.fused_lstm(x.astype(float), weights, state, batch_first=True)
     compare(INFERENCE, shape.name, ours, [stock], expected=[expected], flops=shape.flops)
 
 
@@ -64,7 +76,7 @@ def bench_layers(compare: Compare, shape: Shape) -> None:
         values = [[variable.value for variable in group] for group in variables]
         return Contender(name, lambda: [function(*values, x)[0].block_until_ready()])
 
-    ours, stock = (contender(name, model) for name, model in models(shape))
+    ours, stock = (contender(name, model) for name, model in predictors(shape))
     compare(LAYERS, shape.name, ours, [stock], expected=stock.call(), flops=shape.flops)
 
 

@@ -35,7 +35,7 @@ def plot(results: dict[str, Any]) -> Figure:
             axes.bar_label(bars, labels, padding=2, color=colour, fontweight="bold", fontsize=9)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--")
     axes.annotate(f"peak: {peak / 1e9:.0f} GFLOP/s", (-0.55, 1.015), fontsize=9)
-    axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(0, 1.1), ylabel="share of the measured peak")
+    axes.set(xlim=(-0.6, len(rows) - 0.4), ylim=(0, 1.2), ylabel="share of the measured peak")
     axes.set_xticks(places, [row["case"] for row in rows], fontsize=8.5)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.spines[["top", "right"]].set_visible(False)

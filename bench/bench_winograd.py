@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -30,12 +31,12 @@ def selected(isa: str) -> Iterator[None]:
 @pytest.mark.shapes(keep=lambda shape: shape.trained)
 @pytest.mark.parametrize("mode", passes.MODES)
 def bench_products(compare: Compare, shape: Shape, mode: passes.Mode) -> None:
+    problem = peers.Problem(shape)
+
     def contender(name: str, isa: str) -> Contender:
-        with selected(isa):  # A pack keeps to the instruction set that it was made on.
-            fused = passes.fused(peers.Problem(shape), mode, name)
-        return replace(fused, context=partial(selected, isa))
+        with selected(isa):  # A problem keeps its pack, and a pack its instruction set.
+            fused = passes.fused(copy(problem), mode, name)
+        return replace(fused, context=partial(selected, isa), read=lambda result: result[:1])
 
     subject, plain = contender("Winograd", "avx512_winograd"), contender("plain", "avx512")
-    expected = peers.Problem(shape).expected[:1]
-    subject, plain = (replace(each, read=lambda result: result[:1]) for each in (subject, plain))
-    compare(TABLES[mode], shape.name, subject, [plain], expected=expected)
+    compare(TABLES[mode], shape.name, subject, [plain], expected=problem.expected[:1])

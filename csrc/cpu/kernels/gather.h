@@ -31,7 +31,7 @@ void gather(const TokenRun<T>& run, const WordMask& given, const Table<T>& table
   for (int64_t n = 0; n < count; ++n) {
     const T* const from = data + run.words[n] * stride;
     if (features < kLanes<T>) {
-      store_first(run.to[n], dropped[n] ? Vector<T>{} : table.scale * load_first(from, features),
+      store_first(run.to[n], dropped[n] ? Vector<T>{} : scale * load_first(from, features),
                   features);
     } else if (dropped[n]) {
       write_row(run.to[n], features, [](int64_t) FL_LAMBDA { return Vector<T>{}; });

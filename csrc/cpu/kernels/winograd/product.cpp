@@ -167,7 +167,7 @@ class Route {
 };
 
 void winograd_product(const Product<float>& p, const Panels& panels) {
-  if (!panels.scratch || p.depth != panels.depth || p.depth == 0) return product<Scaled>(p, panels);
+  if (!panels.scratch || p.depth != panels.depth) return product<Scaled>(p, panels);
   const Route route(p, panels);
   const Stack stack(p.rows, kMostBlockRows);
   for (int64_t index = 0, row = 0; row < p.rows; row += stack.rows(index++))

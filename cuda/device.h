@@ -37,8 +37,15 @@ struct ScalarMath {
   using Value = Number;
   using Scalar = Number;
 
-  static FL_INLINE Value exp(Value x) { return std::exp(x); }
-  static FL_INLINE Value expm1(Value x) { return std::expm1(x); }
+  static FL_INLINE Value sigmoid(Value x) { return divide(Value(1), std::exp(-x) + 1); }
+
+  // Through expm1, so that small inputs keep their relative accuracy.
+  static FL_INLINE Value tanh(Value x) {
+    const Value e = std::expm1(at_most(x + x, 40));
+    return divide(e, e + 2);
+  }
+
+  // b >= 1, and may be infinite.
   static FL_INLINE float divide(float a, float b) { return quotient(a, b); }
   static FL_INLINE double divide(double a, double b) { return a / b; }
   static FL_INLINE Value at_most(Value x, Value limit) { return x > limit ? limit : x; }

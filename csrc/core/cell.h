@@ -2,8 +2,7 @@
 //
 // `Math` supplies the number type and the few operations that differ between devices:
 //   Value, Scalar            a vector and its element, or one scalar type twice
-//   exp(x), expm1(x)         exp may overflow to infinity; expm1 is never given more than 40
-//   divide(a, b)             b >= 1, and may be infinite
+//   sigmoid(x), tanh(x)      accurate in relative terms, for tiny results too
 //   at_most(x, limit), at_least(x, limit)
 // Each returns NaN for a NaN.
 #pragma once
@@ -45,16 +44,6 @@ struct Cell {
 
   static constexpr Scalar kOne = 1;
 
-  static FL_INLINE Value sigmoid(Value x) {
-    return Math::divide(Value{} + kOne, Math::exp(-x) + kOne);
-  }
-
-  // Through expm1, so that small inputs keep their relative accuracy.
-  static FL_INLINE Value tanh(Value x) {
-    const Value e = Math::expm1(Math::at_most(x + x, Scalar(40)));
-    return Math::divide(e, e + Scalar(2));
-  }
-
   // With the default arguments everything but the plain cell folds away.
   static FL_INLINE Step forward(Gates<Value> z, Value c_before, Variant variant = {},
                                 const Peepholes* peepholes = nullptr) {
@@ -62,21 +51,21 @@ struct Cell {
       z.i += peepholes->i * c_before;
       z.f += peepholes->f * c_before;
     }
-    const Value i = sigmoid(clipped(z.i, variant));
-    const Value f = variant.coupled ? kOne - i : sigmoid(clipped(z.f, variant));
-    const Value g = tanh(clipped(z.g, variant));
+    const Value i = Math::sigmoid(clipped(z.i, variant));
+    const Value f = variant.coupled ? kOne - i : Math::sigmoid(clipped(z.f, variant));
+    const Value g = Math::tanh(clipped(z.g, variant));
     const Value c = f * c_before + i * g;
     if (peepholes) z.o += peepholes->o * c;
-    const Value o = sigmoid(clipped(z.o, variant));
+    const Value o = Math::sigmoid(clipped(z.o, variant));
     return {{i, f, g, o}, c, emit(o, c)};
   }
 
-  static FL_INLINE Value emit(Value o, Value c) { return o * tanh(c); }
+  static FL_INLINE Value emit(Value o, Value c) { return o * Math::tanh(c); }
 
   // `dh` and `dc` are the gradients of Step::h and Step::c from outside this step.
   static FL_INLINE StepGradient backward(Gates<Value> gates, Value c_before, Value dh, Value dc) {
     const auto [i, f, g, o] = gates;
-    const Value squashed = tanh(f * c_before + i * g);
+    const Value squashed = Math::tanh(f * c_before + i * g);
     dc += dh * o * (kOne - squashed * squashed);
     return {{dc * g * i * (kOne - i), dc * c_before * f * (kOne - f), dc * i * (kOne - g * g),
              dh * squashed * o * (kOne - o)},

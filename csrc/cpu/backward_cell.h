@@ -5,14 +5,6 @@
 
 namespace fl::cpu {
 
-// Rows of a matrix that is contiguous along them.
-template <class T>
-struct Matrix {
-  T* operator[](int64_t row) const { return data + row * pitch; }
-  T* data = nullptr;
-  int64_t pitch = 0;
-};
-
 // One crew's sums over its rows, in the weights' own layout.
 template <class T>
 struct WeightSums {

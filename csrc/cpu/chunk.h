@@ -78,11 +78,17 @@ class Chunk {
     first_position_ = positions.begin;
     token_count_ = source_count_ = 0;
     if (cell.shares_words()) index_.clear();
+    const Timeline& timeline = cell.timeline;
+    const bool plain = !staged_ && !timeline.lengths && !timeline.mask;
     for (int64_t position = positions.begin; position < positions.end; ++position) {
       step_edges_[position - positions.begin] = token_count_;
       const int64_t t = cell.step_at(position);
+      if (plain) {
+        add_rows(cell.input.at(t), position, rows);
+        continue;
+      }
       for (int64_t row = rows.begin; row < rows.end; ++row) {
-        if (!cell.timeline.active(t, row)) continue;
+        if (!timeline.active(t, row)) continue;
         const int32_t source = cell.takes_words()
                                    ? add_word(kernels, cell, t, row)
                                    : add_source(kernels, cell, cell.input(t, row), 1, t, row);
@@ -105,6 +111,17 @@ class Chunk {
   int64_t first_token(int64_t source) const { return first_tokens_[source]; }
 
  private:
+  // Rows that are all active, and their own sources as they lie.
+  void add_rows(Matrix<T> input, int64_t position, Range rows) {
+    auto token = static_cast<int32_t>(token_count_);
+    for (int64_t row = rows.begin; row < rows.end; ++row, ++token) {
+      tokens_[token] = {static_cast<int32_t>(position), static_cast<int32_t>(row), token};
+      sources_[token] = input[row];
+      first_tokens_[token] = token;
+    }
+    token_count_ = source_count_ = token;
+  }
+
   int32_t add_word(const Kernels<T>& kernels, const CellWalk<T>& cell, int64_t t, int64_t row) {
     const Tokens& tokens = cell.call.tokens;
     const int64_t word = Words(tokens, cell.timeline, cell.call.dropout.step_offset)(t, row);

@@ -10,7 +10,9 @@ namespace fl::cpu {
 template <class T>
 struct ForwardCell : CellWalk<T> {
   // Slices read all of one position's h while they write their units of the next.
-  T* h_at(int64_t position, int64_t row) const { return h(position & position_mask, row).data; }
+  Matrix<T> h_at(int64_t position, int64_t column = 0) const {
+    return h.at(position & position_mask, column);
+  }
 
   Sequence<T> h;
   int64_t position_mask;  // Two positions alternate, unless the tape keeps them all.
@@ -69,9 +71,11 @@ class alignas(kOwnLines) ForwardSlice {
   // Projects the inputs of the chunk. A word that several rows share cannot include their bases.
   void begin_chunk(const ForwardCell<T>& cell, Range positions) {
     chunk_.gather(kernels_, cell, positions, rows_);
+    const Matrix<const T> bases = this->bases(cell);
+    const Matrix<T> projected{projected_, pitch_};
     for (int64_t source = 0; source < chunk_.source_count(); ++source) {
-      lists_.init[source] = base(cell, chunk_[chunk_.first_token(source)].row);
-      lists_.c[source] = projected_ + source * pitch_;
+      lists_.init[source] = bases[chunk_[chunk_.first_token(source)].row];
+      lists_.c[source] = projected[source];
     }
     weights_->input.multiply(kernels_,
                              {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
@@ -82,41 +86,15 @@ class alignas(kOwnLines) ForwardSlice {
   void step(const ForwardCell<T>& cell, int64_t position) {
     const Range tokens = chunk_.tokens_at(position);
     const int64_t t = cell.step_at(position);
-    const Dropout& dropout = call_.dropout;
     const bool recurs = position > 0 || !cell.from_zeros;
-    for (int64_t r = 0; r < tokens.size(); ++r) {
-      const auto [_, row, source] = chunk_[tokens.begin + r];
-      T* z = lists_.c[r] = z_ + r * pitch_;
-      lists_.init[r] =
-          source == Chunk<T>::kNoSource ? base(cell, row) : projected_ + source * pitch_;
-      if (adds_base_late(cell) && source != Chunk<T>::kNoSource) {
-        kernels_.add(z, 1, lists_.init[r], base(cell, row), columns_);
-        lists_.init[r] = z;
-      }
-      lists_.a[r] = cell.h_at(position, row);
-      if (dropout.recurrent) {
-        cell.masks.recurrent(spare(r), lists_.a[r], nullptr, row, {0, sizes_.output()});
-        lists_.a[r] = spare(r);
-      } else if (shares_cell_) {
-        lists_.a[r] = fetched(spare(r), lists_.a[r], sizes_.output());
-      }
-      T* c = c_(0, row).data;
-      T* h = sizes_.projection ? cell.unprojected(0, r).data : cell.h_at(position + 1, row);
-      cell_rows_[r] = {recurs ? z : lists_.init[r],
-                       c,
-                       dropout.zoneout ? spare(r) : c,
-                       h + units_.begin,
-                       cell_writes_y(cell) ? cell.y(t, row).data + units_.begin : nullptr,
-                       cell.gates ? cell.gates(t, row).data + kTapeVectors * units_.begin : nullptr,
-                       weights_->peepholes,
-                       tape_outgrows_cache_};
-    }
+    list_rows(cell, position, recurs);
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
     if (recurs)
       weights_->recurrent.multiply(
           kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1,
                      0, position % 2 == 1, written_next(cell, t)});
-    kernels_.cells(cell_rows_, tokens.size(), units_.size(), call_.variant);
+    kernels_.cells({cell_rows_, tokens.size(), units_.size(), call_.variant, weights_->peepholes,
+                    tape_outgrows_cache_});
     if (!sizes_.projection) end_step(cell, position);
   }
 
@@ -125,7 +103,7 @@ class alignas(kOwnLines) ForwardSlice {
     const Range tokens = chunk_.tokens_at(position);
     for (int64_t r = 0; r < tokens.size(); ++r) {
       lists_.a[r] = cell.unprojected(0, r).data;
-      lists_.c[r] = cell.h_at(position + 1, chunk_[tokens.begin + r].row) + outputs_.begin;
+      lists_.c[r] = cell.h_at(position + 1, outputs_.begin)[chunk_[tokens.begin + r].row];
     }
     weights_->projection.multiply(
         kernels_, {tokens.size(), outputs_.size(), sizes_.hidden, lists_.a, nullptr, lists_.c});
@@ -133,6 +111,44 @@ class alignas(kOwnLines) ForwardSlice {
   }
 
  private:
+  // Says where a step's product and cell read and write, for each active row.
+  void list_rows(const ForwardCell<T>& cell, int64_t position, bool recurs) {
+    const Range tokens = chunk_.tokens_at(position);
+    const int64_t t = cell.step_at(position);
+    const Matrix<const T> bases = this->bases(cell);
+    const Matrix<T> projected{projected_, pitch_}, z{z_, pitch_},
+        c = c_.at(0), h_before = cell.h_at(position), h = cell.h_at(position + 1, units_.begin),
+        y = cell_writes_y(cell) ? cell.y.at(t, units_.begin) : Matrix<T>{},
+        tape = cell.gates.at(t, kTapeVectors * units_.begin);
+    const RowLists<T> lists = lists_;
+    for (int64_t r = 0; r < tokens.size(); ++r) {
+      const auto [_, row, source] = chunk_[tokens.begin + r];
+      const T* const init = source == Chunk<T>::kNoSource ? bases[row] : projected[source];
+      lists.a[r] = h_before[row];
+      lists.init[r] = init;
+      lists.c[r] = z[r];
+      cell_rows_[r] = {recurs ? z[r] : init, c[row], c[row], h[row], y[row], tape[row]};
+    }
+
+    const Dropout& dropout = call_.dropout;
+    if (!spare_ && !sizes_.projection) return;
+    for (int64_t r = 0; r < tokens.size(); ++r) {
+      const auto [_, row, source] = chunk_[tokens.begin + r];
+      if (adds_base_late(cell) && source != Chunk<T>::kNoSource) {
+        kernels_.add(z[r], 1, lists.init[r], bases[row], columns_);
+        cell_rows_[r].z = lists.init[r] = z[r];
+      }
+      if (dropout.recurrent) {
+        cell.masks.recurrent(spare(r), lists.a[r], nullptr, row, {0, sizes_.output()});
+        lists.a[r] = spare(r);
+      } else if (shares_cell_) {
+        lists.a[r] = fetched(spare(r), lists.a[r], sizes_.output());
+      }
+      if (dropout.zoneout) cell_rows_[r].c = spare(r);
+      if (sizes_.projection) cell_rows_[r].h = cell.unprojected(0, r).data + units_.begin;
+    }
+  }
+
   // What the cell is about to write beyond the cache, if that is all this slice's own.
   Upcoming written_next(const ForwardCell<T>& cell, int64_t t) const {
     if (shares_cell_) return {};
@@ -141,8 +157,9 @@ class alignas(kOwnLines) ForwardSlice {
   }
 
   // The part of a row's pre-activations that is the same at every step.
-  const T* base(const ForwardCell<T>& cell, int64_t row) const {
-    return cell.static_features ? static_ + (row - rows_.begin) * pitch_ : weights_->bias;
+  Matrix<const T> bases(const ForwardCell<T>& cell) const {
+    if (cell.static_features == 0) return {weights_->bias, 0};
+    return {static_ - rows_.begin * pitch_, pitch_};
   }
   static bool adds_base_late(const ForwardCell<T>& cell) {
     return cell.static_features && cell.shares_words();
@@ -163,8 +180,8 @@ class alignas(kOwnLines) ForwardSlice {
     int64_t r = 0;
     for (int64_t row = rows_.begin; row < rows_.end; ++row) {
       const bool active = r < tokens.size() && chunk_[tokens.begin + r].row == row;
-      const T* h_before = cell.h_at(position, row) + outputs_.begin;
-      T* h = cell.h_at(position + 1, row) + outputs_.begin;
+      const T* h_before = cell.h_at(position, outputs_.begin)[row];
+      T* h = cell.h_at(position + 1, outputs_.begin)[row];
       T* c = c_(0, row).data;
       if (active) {
         if (call_.dropout.zoneout) {

@@ -155,9 +155,16 @@ struct CellRow {
   const T* c_before;
   T* c;  // May be c_before.
   T* h;
-  T* y;                // A second copy of h, or null.
-  T* tape;             // Or null.
-  const T* peepholes;  // Null in all rows or none. As gate columns, with the candidate's unused.
+  T* y;     // A second copy of h, or null.
+  T* tape;  // Null in all rows or none.
+};
+
+template <class T>
+struct CellRows {
+  const CellRow<T>* rows;
+  int64_t count, units;
+  Variant variant;
+  const T* peepholes;  // Or null. As gate columns, with the candidate's unused.
   bool tape_outgrows_cache;
 };
 
@@ -209,7 +216,7 @@ struct Kernels {
   void (*pack)(const Packing<T>&);
   void (*pack_row)(T* panels, int64_t panel_stride, const T* row, int64_t columns);
 
-  void (*cells)(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant);
+  void (*cells)(const CellRows<T>&);
   void (*cell_gradients)(const CellGradientRow<T>* rows, int64_t count, int64_t units);
 
   // out = scale * a + b, and out = weight_a * a + weight_b * b. A null `b` is zeros, and `out` may

@@ -40,7 +40,7 @@ FL_INLINE void for_each_vector(const Row* rows, int64_t count, int64_t units, Vi
 // Everything up to the new c. The output gate waits in h.
 template <class T>
 FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, Variant variant,
-                           const T* peepholes) {
+                           const T* peepholes, bool tape_outgrows_cache) {
   typename Equations<T>::Peepholes weights;
   if (peepholes) {
     const auto gates = load_gates(peepholes + kGates * unit, lanes);
@@ -55,7 +55,7 @@ FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, V
   T* tape = row.tape + kTapeVectors * unit;
   const Vector<T> kept[kTapeVectors] = {step.gates.i, step.gates.f, step.gates.g, step.gates.o,
                                         c_before};
-  if (row.tape_outgrows_cache) {
+  if (tape_outgrows_cache) {
     unroll<kTapeVectors>([&](int n) FL_LAMBDA { store_past_cache(tape + n * kLanes<T>, kept[n]); });
   } else {
     unroll<kTapeVectors>([&](int n) FL_LAMBDA { store(tape + n * kLanes<T>, kept[n]); });
@@ -65,14 +65,16 @@ FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, V
 // In two passes, because one whole cell is a longer chain of dependent operations than the
 // scheduler can see past to the next.
 template <class T>
-void cells(const CellRow<T>* rows, int64_t count, int64_t units, Variant variant) {
-  const auto pass = [&](auto visit) FL_LAMBDA { for_each_vector<T>(rows, count, units, visit); };
-  if (variant.clip != 0 || variant.coupled || (count > 0 && rows->peepholes)) {
+void cells(const CellRows<T>& job) {
+  const auto pass = [rows = job.rows, count = job.count, units = job.units](auto visit)
+                        FL_LAMBDA { for_each_vector<T>(rows, count, units, visit); };
+  const bool far = job.tape_outgrows_cache;
+  if (job.variant.clip != 0 || job.variant.coupled || job.peepholes) {
     pass([&](const CellRow<T>& row, int64_t unit, int64_t lanes)
-             FL_LAMBDA { update_cell(row, unit, lanes, variant, row.peepholes); });
+             FL_LAMBDA { update_cell(row, unit, lanes, job.variant, job.peepholes, far); });
   } else {
-    pass([](const CellRow<T>& row, int64_t unit, int64_t lanes)
-             FL_LAMBDA { update_cell<T>(row, unit, lanes, {}, nullptr); });
+    pass([far](const CellRow<T>& row, int64_t unit, int64_t lanes)
+             FL_LAMBDA { update_cell<T>(row, unit, lanes, {}, nullptr, far); });
   }
   pass([](const CellRow<T>& row, int64_t unit, int64_t lanes) FL_LAMBDA {
     const Vector<T> h = Equations<T>::emit(load(row.h + unit), load(row.c + unit));

@@ -35,6 +35,7 @@ class alignas(kOwnLines) ForwardSlice {
         sizes_(call.weights.sizes),
         shares_cell_(plan.unit_slices > 1),
         tape_outgrows_cache_(plan.tape_outgrows_cache),
+        swept_bytes_(plan.swept_bytes),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
         outputs_(sizes_.projection
                      ? share(sizes_.projection, slice, plan.unit_slices, kernels.panel())
@@ -77,9 +78,17 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.init[source] = bases[chunk_[chunk_.first_token(source)].row];
       lists_.c[source] = projected[source];
     }
-    weights_->input.multiply(kernels_,
-                             {chunk_.source_count(), columns_, cell.features, chunk_.sources(),
-                              adds_base_late(cell) ? nullptr : lists_.init, lists_.c});
+    weights_->input.multiply(kernels_, {chunk_.source_count(),
+                                        columns_,
+                                        cell.features,
+                                        chunk_.sources(),
+                                        adds_base_late(cell) ? nullptr : lists_.init,
+                                        lists_.c,
+                                        1,
+                                        0,
+                                        false,
+                                        {},
+                                        swept_bytes_});
   }
 
   // The recurrent product and the cell. Without a projection this is the whole step.
@@ -92,7 +101,7 @@ class alignas(kOwnLines) ForwardSlice {
     if (recurs)
       weights_->recurrent.multiply(
           kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1,
-                     0, position % 2 == 1, written_next(cell, t)});
+                     0, position % 2 == 1, written_next(cell, t), swept_bytes_});
     kernels_.cells({cell_rows_, tokens.size(), units_.size(), call_.variant, weights_->peepholes,
                     tape_outgrows_cache_});
     if (!sizes_.projection) end_step(cell, position);
@@ -210,6 +219,7 @@ class alignas(kOwnLines) ForwardSlice {
   const Sizes& sizes_;
 
   bool shares_cell_, tape_outgrows_cache_;
+  int64_t swept_bytes_;
   Range units_, outputs_;    // Of c and of h.
   int64_t columns_, pitch_;  // Of the gates.
   Range rows_;

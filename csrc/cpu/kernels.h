@@ -106,6 +106,7 @@ struct Product {
   int64_t first_k = 0;
   bool descending = false;  // Visit the panels last to first.
   Upcoming upcoming = {};
+  int64_t swept_bytes = 0;   // Of weights that the thread reads before it reads these again.
   int64_t first_column = 0;  // Of `init` and `c`. Other than 0 only for such panels too.
 };
 

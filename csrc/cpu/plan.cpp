@@ -96,6 +96,10 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
     plan.window_steps = std::min(steps, std::max(ceil_div(window, rows), plan.chunk_steps));
   }
 
+  if (steps == 1 && job.pass != Pass::kBackward)
+    plan.swept_bytes =
+        static_cast<int64_t>(model.weight_bytes(plan)) * sizes.cells() / plan.direction_crews;
+
   // Lines that distant cores share are evicted by their directory, however much room L2 has.
   plan.copies_packed = job.packed && plan.batch_slices > 1 && plan.unit_slices == 1 && resident &&
                        (forced.threads || rows * plan.window_steps >= 256 * job.group);

@@ -32,6 +32,7 @@ struct Plan {
   int64_t block_rows = 1;
   int64_t chunk_steps = 1;     // Their inputs are projected in one product.
   int64_t window_steps = 1;    // Go through all layers before the next, which bounds the memory.
+  int64_t swept_bytes = 0;     // Of weights, by one thread from one step to the next.
   bool one_block = false;      // For each slice of the batch.
   bool pack = true;            // Whether plain weights are worth packing.
   bool copies_packed = false;  // Whether each crew works from its own copy of packed weights.

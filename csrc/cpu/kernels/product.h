@@ -22,11 +22,15 @@ constexpr int most_rows(int vectors) {
 }
 
 // Two pipes with a latency of four to six cycles need a dozen independent sums, so the shortest
-// tiles may span two panels.
-constexpr int kWideVectors = 2 * kPanelVectors, kMostWideRows = 2;
+// tiles may span two panels, and a third at the end.
+constexpr int kWideVectors = 2 * kPanelVectors, kMostVectors = 3 * kPanelVectors, kMostWideRows = 2;
 
-// A tile this short waits for its weights, not for arithmetic, and prefetches its own stream.
-constexpr int kMostStreamingRows = 2, kStreamAhead = 1024;
+// A tile this short waits for its weights, not for arithmetic.
+constexpr int kMostStreamingRows = 2;
+
+// How far ahead a tile prefetches its own weights, in bytes. They then wait in L1, and so are
+// filled just once.
+constexpr int64_t lead_bytes(int rows) { return rows <= kMostStreamingRows ? 1024 : 4096; }
 
 template <class F>
 struct Tile {
@@ -40,7 +44,8 @@ struct Tile {
   Levels levels;
   int64_t column, last_lanes;  // The first column, and how much of the last vector exists.
   bool streams;                // Whether the weights come from beyond L2.
-  const char* ahead;           // Prefetched a little at each k, while the FMA pipes are the limit.
+  const char* next_b;          // If given, the tile prefetches its weights and runs on into these.
+  const char* ahead;           // If not, it prefetches a little of this at each k.
   int64_t ahead_step;
 };
 
@@ -70,7 +75,8 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
   };
   const auto weights = [&](int v) FL_LAMBDA { return F::weights(address(v)); };
   const char* const end = b + tile.groups * kPanelVectors * F::kBytes;
-  for (int64_t k = 0; b != end; k += a_step, b += kPanelVectors * F::kBytes) {
+  int64_t k = 0;
+  const auto add_group = [&]() FL_LAMBDA {
     if constexpr (R < V) {
       decltype(F::broadcast(b)) held[R];
       unroll<R>([&](int r) FL_LAMBDA { held[r] = F::broadcast(a[r] + k); });
@@ -89,15 +95,19 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
                       FL_LAMBDA { sums[r][v] = F::multiply_add(sums[r][v], passing, held[v]); });
       });
     }
-    if constexpr (R <= kMostStreamingRows) {
-      if (tile.streams)
-        unroll<ceil_div(V * F::kBytes, 64)>([&](int line) FL_LAMBDA {
-          __builtin_prefetch(address(line * 64 / F::kBytes) + kStreamAhead);
-        });
-    } else {
-      __builtin_prefetch(ahead);
-      ahead += step;
+    k += a_step, b += kPanelVectors * F::kBytes;
+  };
+  if (tile.next_b) {
+    const int64_t lead = smaller(lead_bytes(R), end - b);
+    for (int64_t distance = lead; b != end; add_group()) {
+      if (b == end - lead) distance = tile.next_b - b;
+      unroll<ceil_div(V * F::kBytes, 64)>([&](int line) FL_LAMBDA {
+        __builtin_prefetch(address(line * 64 / F::kBytes) + distance);
+      });
     }
+  } else {
+    for (; b != end; add_group())
+      if constexpr (R > kMostStreamingRows) __builtin_prefetch(ahead), ahead += step;
   }
 
   const int64_t column = tile.column, last_lanes = tile.last_lanes;
@@ -131,7 +141,7 @@ struct TileTable {
   }
 
   constexpr TileTable() {
-    unroll<kWideVectors>([&](auto v) {
+    unroll<kMostVectors>([&](auto v) {
       constexpr int kVectors = v + 1;
       heights[v] = height(kVectors);
       unroll<height(kVectors)>([&](auto r) { tiles[v][r] = multiply_tile<F, r + 1, kVectors>; });
@@ -139,37 +149,36 @@ struct TileTable {
   }
 
   // Both by vectors - 1, and the tiles then by rows - 1.
-  int heights[kWideVectors] = {};
-  void (*tiles[kWideVectors][kRows])(const Tile<F>&, int64_t) = {};
+  int heights[kMostVectors] = {};
+  void (*tiles[kMostVectors][kRows])(const Tile<F>&, int64_t) = {};
 };
 
 template <class F>
 constexpr TileTable<F> kTiles;
 
-// The columns, cut into the strips that tiles go down: a panel each, or two if `wide`. A last panel
+// The columns, cut into the strips that tiles go down: a panel each, or two if `wide`. A last strip
 // that is too thin to fill the pipes joins the one before it.
 template <class F>
 class Strips {
  public:
-  FL_INLINE Strips(int64_t vectors, int64_t rows, bool wide)
-      : panels_(vectors / kPanelVectors), rest_(vectors % kPanelVectors), wide_(wide) {
-    if (panels_ > 0 && rest_ > 0 &&
-        (rest_ == 1 || rows <= kTiles<F>.heights[kPanelVectors + rest_ - 1])) {
-      --panels_;
-      rest_ += kPanelVectors;
+  FL_INLINE Strips(uint64_t vectors, int64_t rows, bool wide)
+      : wide_(wide), regular_(vectors / kPanelVectors >> wide), rest_(vectors & (width() - 1)) {
+    if (regular_ > 0 && rest_ > 0 && rest_ <= kPanelVectors &&
+        (rest_ == 1 || rows <= kTiles<F>.heights[width() + rest_ - 1])) {
+      --regular_;
+      rest_ += width();
     }
-    regular_ = (panels_ + wide) >> wide;
   }
 
   FL_INLINE int64_t count() const { return regular_ + (rest_ > 0); }
-  FL_INLINE int64_t panel(int64_t strip) const { return smaller(strip << wide_, panels_); }
-  FL_INLINE int64_t vectors(int64_t strip) const {
-    return strip == regular_ ? rest_ : (panel(strip + 1) - panel(strip)) * kPanelVectors;
-  }
+  FL_INLINE int64_t panel(int64_t strip) const { return strip << wide_; }
+  FL_INLINE int64_t vectors(int64_t strip) const { return strip == regular_ ? rest_ : width(); }
 
  private:
-  int64_t panels_, rest_, regular_;
+  FL_INLINE int64_t width() const { return kPanelVectors << wide_; }
+
   bool wide_;
+  int64_t regular_, rest_;
 };
 
 // Rows, cut into tiles of near-equal height.
@@ -185,7 +194,9 @@ struct Stack {
   int64_t tiles, least_rows, taller_tiles;
 };
 
-constexpr int64_t kSureToFitL1 = 32 << 10, kSureToFitL2 = 512 << 10;
+constexpr int64_t kMayFitL1 = 64 << 10, kSureToFitL2 = 512 << 10, kSureToFitL3 = 9 << 20;
+// With more tiles than this to a block, they do better to share the prefetching of the next one.
+constexpr int kMostLedTiles = 2;
 
 // Each block of each strip is fetched once and meets every row from L2, while the next one is
 // prefetched.
@@ -200,15 +211,21 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
 
   // Plain weights arrive from L2 no faster than one panel's four sums take them, and arrive best as
   // a single stream.
+  const int64_t swept = larger(bytes, p.swept_bytes);
   const bool wide = p.rows <= TileTable<F>::height(kWideVectors) &&
-                    (F::kGroup > 1 || F::kBytes < 64 || bytes <= kSureToFitL1);
+                    (F::kGroup > 1 || F::kBytes < 64 || bytes <= kMayFitL1 || swept > kSureToFitL3);
   const Strips<F> strips(ceil_div(p.columns, kVector), p.rows, wide);
   const Stack usual(p.rows, TileTable<F>::kRows);
 
   const bool fetches_upcoming =
       p.upcoming.data && p.rows > kMostStreamingRows && bytes <= kSureToFitL2;
+  const bool leads =
+      p.rows <= kMostStreamingRows
+          ? swept > kSureToFitL2 && swept <= kSureToFitL3
+          : !fetches_upcoming && usual.tiles <= kMostLedTiles && swept > kSureToFitL2;
   const int64_t ahead_step =
-      fetches_upcoming
+      leads ? 0
+      : fetches_upcoming
           ? smaller(64, ceil_div(p.upcoming.bytes, usual.tiles * bytes / kGroupBytes + 1))
       : usual.tiles == 1 ? 64
                          : smaller(64, ceil_div(kGroupBytes, usual.tiles));
@@ -244,6 +261,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
       if (!fetches_upcoming) ahead = k < p.depth ? block(strip, k) : block(next_strip, 0);
       for (int64_t index = 0, row = 0; index < stack.tiles; ++index) {
         const int64_t rows = stack.rows(index);
+        tile.next_b = leads && index == 0 ? ahead : nullptr;
         tile.ahead = ahead;
         kTiles<F>.tiles[vectors - 1][rows - 1](tile, row);
         ahead += tile.groups * ahead_step;

@@ -49,6 +49,7 @@ FL_INLINE constexpr void unroll(Body body) {
 #define FL_LAMBDA __attribute__((always_inline))
 
 FL_INLINE constexpr int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+FL_INLINE constexpr int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 template <class V>
 FL_INLINE V load_as(const void* from) {

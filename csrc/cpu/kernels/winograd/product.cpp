@@ -48,8 +48,10 @@ class RowBlock {
     balance_rows(scratch_.rows, rows, p.a + first_row, p.a_step, k_, depth_, scratch_.spare);
   }
 
-  // By the panel at `column`. It prefetches `upcoming` meanwhile.
-  void multiply(int64_t column, Upcoming upcoming) const {
+  // By the panel at `column`. It prefetches `upcoming` meanwhile, or, if it `leads`, runs on into
+  // it.
+  void multiply(int64_t column, Upcoming upcoming, bool leads) const {
+    if (leads) upcoming.bytes = 0;
     // Prefetches take time here, so tiles come with few, some and many for every three k.
     const int64_t slots = third_of(depth_) * (stack_.least_rows > kMostOnePassRows ? 2 : 1);
     const int64_t wanted = upcoming.bytes / 64, offered = slots * stack_.tiles;
@@ -74,8 +76,9 @@ class RowBlock {
     for (int64_t index = 0, row = 0; index < stack_.tiles; row += stack_.rows(index++)) {
       const int64_t rows = stack_.rows(index);
       const BalancedRow* const a = scratch_.rows + row;
-      Halves left = admits_any(tile, a, rows) ? tiles[rows - 1](tile, a, first_row_ + row)
-                                              : (1u << 2 * rows) - 1;
+      const auto run = (leads && index == 0 ? kPairTiles<kOwnWeights>.tiles : tiles)[rows - 1];
+      Halves left =
+          admits_any(tile, a, rows) ? run(tile, a, first_row_ + row) : (1u << 2 * rows) - 1;
       for (; left; left &= left - 1)
         list(plain[__builtin_ctz(left) % 2], first_row_ + row + __builtin_ctz(left) / 2);
       tile.ahead += fetches * tile.ahead_step;
@@ -139,7 +142,14 @@ class Route {
       : p_(p),
         panels_(panels),
         blocks_(ceil_div(p.depth, pair_depth(p.depth, 0))),
-        count_(ceil_div(p.columns, kPanel)) {}
+        count_(ceil_div(p.columns, kPanel)),
+        swept_(larger(count_ * panels.stride, p.swept_bytes)) {}
+
+  // From main memory, the next block arrives better, in the order of its addresses.
+  bool leads() const {
+    return p_.rows <= kMostLedTiles * kMostPairRows && swept_ > kLikelyInL2 &&
+           swept_ <= kLikelyInL3;
+  }
 
   int64_t blocks() const { return blocks_; }
   int64_t panels() const { return count_; }
@@ -147,8 +157,8 @@ class Route {
   int64_t panel(int64_t turn) const { return p_.descending ? count_ - 1 - turn : turn; }
 
   Upcoming after(int64_t block_turn, int64_t panel_turn) const {
-    constexpr int64_t kLikelyInL2 = 768 << 10, kBytesPerK = kPanel * sizeof(float);
-    if (count_ * panels_.stride <= kLikelyInL2) {
+    constexpr int64_t kBytesPerK = kPanel * sizeof(float);
+    if (swept_ <= kLikelyInL2) {
       if (!p_.upcoming.data) return {panels_.data, 0};
       const int64_t part = p_.upcoming.bytes / (blocks_ * count_);
       const auto* const start = static_cast<const char*>(p_.upcoming.data);
@@ -161,9 +171,11 @@ class Route {
   }
 
  private:
+  static constexpr int64_t kLikelyInL2 = 768 << 10, kLikelyInL3 = 14 << 20;
+
   const Product<float>& p_;
   const Panels& panels_;
-  int64_t blocks_, count_;
+  int64_t blocks_, count_, swept_;
 };
 
 void winograd_product(const Product<float>& p, const Panels& panels) {
@@ -175,7 +187,7 @@ void winograd_product(const Product<float>& p, const Panels& panels) {
       const RowBlock block(p, panels, row, stack.rows(index), route.block(turn),
                            turn ? p.c : p.init);
       for (int64_t n = 0; n < route.panels(); ++n)
-        block.multiply(route.panel(n) * kPanel, route.after(turn, n));
+        block.multiply(route.panel(n) * kPanel, route.after(turn, n), route.leads());
     }
 }
 

@@ -27,20 +27,25 @@ struct PairTile {
   int64_t ahead_step;
 };
 
+// For kFetches: the tile prefetches its own weights, kLead k ahead, and runs on into `ahead`.
+constexpr int kOwnWeights = 0;
+constexpr int64_t kLead = 24;
+
 // Pairs the first third of k with the second, and takes the last as it is. With each three k it
 // prefetches kFetches times.
 template <int kFetches, int R, int V>
 FL_INLINE void sum_pairs(Floats (&sums)[R][V], const BalancedRow* a, const float* b, int64_t depth,
                          const char*& ahead, int64_t ahead_step) {
-  const int64_t third = third_of(depth);
-  const auto weights = [&](int part, int64_t k, int v) FL_LAMBDA {
-    return load(b + (part * third + k) * kPanel + v * kLanes<float>);
-  };
+  const int64_t third = third_of(depth), lead = smaller(kLead, third);
+  const auto at = [&](int n, int64_t k)
+                      FL_LAMBDA { return (n / V * third + k) * kPanel + n % V * kLanes<float>; };
+  const float* own = b + lead * kPanel;
   for (int64_t even = 0; even < third; even += 2)
     unroll<2>([&](auto odd) FL_LAMBDA {
       const int64_t k = even + odd;
+      if (!odd && k == third - lead) own = reinterpret_cast<const float*>(ahead) - k * kPanel;
       Floats held[3][V];
-      unroll<3 * V>([&](int n) FL_LAMBDA { held[n / V][n % V] = weights(n / V, k, n % V); });
+      unroll<3 * V>([&](int n) FL_LAMBDA { held[n / V][n % V] = load(b + at(n, k)); });
       unroll<R>([&](int r) FL_LAMBDA {
         const Floats z = splat(a[r].thirds[2][k]);
         unroll<V>([&](int v) FL_LAMBDA { add_term(sums[r][v], z, held[2][v]); });
@@ -49,11 +54,14 @@ FL_INLINE void sum_pairs(Floats (&sums)[R][V], const BalancedRow* a, const float
                       FL_LAMBDA { add_pair<odd>(sums[r][v], x, y, held[0][v], held[1][v]); });
         for (int n = r * kFetches / R; n < (r + 1) * kFetches / R; ++n, ahead += ahead_step)
           __builtin_prefetch(ahead);
+        if constexpr (kFetches == kOwnWeights)
+          for (int n = r * 3 * V / R; n < (r + 1) * 3 * V / R; ++n)
+            __builtin_prefetch(own + at(n, k));
       });
     });
   for (int64_t k = third; k < depth - 2 * third; ++k)
     unroll<R * V>([&](int n) FL_LAMBDA {
-      add_term(sums[n / V][n % V], splat(a[n / V].thirds[2][k]), weights(2, k, n % V));
+      add_term(sums[n / V][n % V], splat(a[n / V].thirds[2][k]), load(b + at(2 * V + n % V, k)));
     });
 }
 
@@ -108,6 +116,10 @@ Halves multiply_pairs(const PairTile& tile, const BalancedRow* a, int64_t row) {
       sums[r][n % V] = load(tile.minus_excess + at) + a[r].minus_excess;
       if (tile.init) __builtin_prefetch(tile.init[row + r] + tile.column + at);
     });
+    if constexpr (kFetches == kOwnWeights) {
+      const int64_t done = (half + V / 2) * kHalf;
+      ahead = done < tile.columns ? reinterpret_cast<const char*>(tile.b + done) : tile.ahead;
+    }
     sum_pairs<kFetches>(sums, a, tile.b + half * kHalf, tile.depth, ahead, tile.ahead_step);
     unroll<V / 2>([&](auto n)
                       FL_LAMBDA { left |= write_half<2 * n>(tile, half + n, sums, a, row); });

@@ -7,6 +7,8 @@ import numpy as np
 from fused_lstm import _cpu
 
 EPSILON = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+# The gap between neighbouring values of a pack, as a share of the largest in a row.
+SPACING = {"bfloat16": EPSILON["bfloat16"], "float16": EPSILON["float16"], "int8": 1 / 127}
 
 
 class Device:
@@ -98,6 +100,7 @@ class Cpu(Device):
             "pack": int(rng.integers(2)),
             "wavefront": int(rng.random() < 0.4),
             "winograd": 1 if rng.random() < 0.7 else -1,
+            "runs": int(rng.integers(2)),
         }
 
     @contextlib.contextmanager

@@ -113,7 +113,7 @@ def test_forward_gives_the_same_bits_however_its_work_is_split(cpu, pack):
                 case.but(pack=case.dtype) if pack == "own" else case.but(pack=pack, dtype="float32")
             )
         rng, backward = np.random.default_rng(seed), case.differentiable and seed % 3 == 0
-        by_the_call = {"pack": seed % 2, "winograd": 1 if seed % 4 else -1}
+        by_the_call = {"pack": seed % 2, "winograd": 1 if seed % 4 > 1 else -1, "runs": seed % 3}
         cases = [case.but(plan=(cpu.draw_plan(rng) or {}) | by_the_call) for _ in range(4)]
         first, *others = (run_on(cpu, each, backward) for each in cases)
         for each, other in zip(cases[1:], others, strict=True):

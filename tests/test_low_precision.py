@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 from cases import ALL_OPTIONS, INFERENCE_OPTIONS, Case, build, draw
-from devices import EPSILON
+from devices import SPACING
 from tester import assert_close, check, put, run, run_on, seeds
 
 import fused_lstm as fl
 from fused_lstm import reference
-
-# The gap between neighbouring values, as a share of the largest in a row.
-SPACING = {"bfloat16": EPSILON["bfloat16"], "float16": EPSILON["float16"], "int8": 1 / 127}
 
 
 @pytest.fixture(params=SPACING)

@@ -177,7 +177,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("max_threads", cpu::max_threads);
   module.def("force_plan", cpu::force_plan, py::arg("threads") = 0, py::arg("unit_slices") = 0,
              py::arg("chunk_tokens") = 0, py::arg("pack") = -1, py::arg("wavefront") = -1,
-             py::arg("winograd") = -1);
+             py::arg("winograd") = -1, py::arg("runs") = -1);
 }
 
 }  // namespace fl::bindings

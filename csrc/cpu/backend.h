@@ -35,6 +35,6 @@ int max_threads();
 
 // For tests. Zero, or -1 for the flags, leaves a choice to the plan.
 void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront,
-                int winograd);
+                int winograd, int runs);
 
 }  // namespace fl::cpu

@@ -12,8 +12,9 @@ namespace {
 constexpr double kMultiplyAdd = 0.5;      // Of one vector.
 constexpr double kTallPairs = 0.78;       // The share of that in Winograd's product.
 constexpr double kBalanceElement = 0.35;  // Of a row, for that product.
-constexpr double kCell = 40;              // Of one vector of units.
+constexpr double kCell = 34;              // Of one vector of units.
 constexpr double kStepLatency = 200;      // What a step takes beyond its throughput.
+constexpr double kRunLatency = 40;        // And one row's step of a run.
 constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
 constexpr double kL3Bytes = 12 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
@@ -92,6 +93,7 @@ double CostModel::cell_cycles(const Plan& plan) const {
   const double later_line = line_from(bytes_per_k(plan) * recurrent_);
 
   double step = rows * panels * kCell + kStepLatency;
+  if (plan.runs) step = rows * (panels * kCell + kRunLatency);
   const double peer_line = meeting_ / kPeerLinesInFlight;
   if (plan.unit_slices > 1) {
     const double shared = rows * recurrent_ * (job_.pass == Pass::kBackward ? kGates : 1);

@@ -49,7 +49,16 @@ class ForwardPass {
  private:
   Job job(const Packed* packed) const {
     const Format format = packed ? packed->format() : format_of(call_.weights.cells[0].w_hh.dtype);
-    return {call_.tape ? Pass::kRecording : Pass::kInference, kernels_, format, packed != nullptr};
+    Job job(call_.tape ? Pass::kRecording : Pass::kInference, kernels_, format, packed != nullptr);
+    const Dropout& dropout = call_.dropout;
+    const bool peepholes =
+        packed ? packed->has_peepholes() : bool(call_.weights.cells[0].peepholes);
+    job.plain_steps = !call_.lengths && !call_.mask && !call_.reset && !call_.cells &&
+                      !call_.tokens && !call_.static_input && !sizes_.projection &&
+                      !dropout.recurrent && !dropout.zoneout && !peepholes &&
+                      call_.variant.clip == 0 && !call_.variant.coupled &&
+                      (!call_.y || call_.y.inner_stride() == 1);
+    return job;
   }
 
   template <class Work>
@@ -101,6 +110,14 @@ class ForwardPass {
     const int64_t operations = kGates * sizes_.hidden * (cell.features + sizes_.output());
     for_each_piece(batch, plan_.block_rows, [&](Range rows) {
       for_each_piece(window, plan_.chunk_steps, [&](Range chunk) {
+        if (plan_.runs) {
+          worker.phase(operations * rows.size() * chunk.size(), [&](int) {
+            if (chunk.begin == window.begin)
+              slices->begin_block(cell, rows, state_.c(cell.index, batch_slice, 0));
+            slices->run_chunk(cell, chunk);
+          });
+          return !worker.cancelled();
+        }
         for (int64_t position = chunk.begin; position < chunk.end; ++position) {
           // Preparations touch only the slice's own data, so they need no phase of their own.
           worker.phase(operations * rows.size(), [&](int index) {

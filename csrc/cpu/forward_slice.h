@@ -36,6 +36,7 @@ class alignas(kOwnLines) ForwardSlice {
         shares_cell_(plan.unit_slices > 1),
         tape_outgrows_cache_(plan.tape_outgrows_cache),
         swept_bytes_(plan.swept_bytes),
+        most_run_depth_(plan.most_run_depth),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
         outputs_(sizes_.projection
                      ? share(sizes_.projection, slice, plan.unit_slices, kernels.panel())
@@ -46,6 +47,7 @@ class alignas(kOwnLines) ForwardSlice {
         chunk_(arena, call, plan),
         lists_(arena, plan.chunk_tokens()),
         cell_rows_(arena.take<CellRow<T>>(plan.block_rows)),
+        run_rows_(plan.runs ? arena.take<RunRow<T>>(plan.block_rows) : nullptr),
         projected_(arena.take<T>(plan.chunk_tokens(), pitch_)),
         z_(arena.take<T>(plan.block_rows, pitch_)),
         spare_pitch_(padded(std::max({sizes_.hidden, sizes_.output(), call.static_features()}))) {
@@ -105,6 +107,33 @@ class alignas(kOwnLines) ForwardSlice {
     kernels_.cells({cell_rows_, tokens.size(), units_.size(), call_.variant, weights_->peepholes,
                     tape_outgrows_cache_});
     if (!sizes_.projection) end_step(cell, position);
+  }
+
+  // In place of begin_chunk() and every step().
+  void run_chunk(const ForwardCell<T>& cell, Range positions) {
+    const Panels& input = weights_->input.panels;
+    const bool takes_input = input.depth <= most_run_depth_;
+    takes_input ? chunk_.gather(kernels_, cell, positions, rows_) : begin_chunk(cell, positions);
+    const int64_t t = cell.step_at(positions.begin), delta = cell.reversed ? -1 : 1;
+    const int64_t rows = rows_.size(), next = positions.size() > 1 ? rows : 0;
+    for (int64_t r = 0; r < rows; ++r) {
+      const int64_t row = rows_.begin + r;
+      const T* const* const x = chunk_.sources() + r;
+      run_rows_[r] = {.init = takes_input ? Matrix<const T>{weights_->bias}
+                                          : Matrix<const T>{projected_ + r * pitch_, rows * pitch_},
+                      .x = {*x, x[next] - *x},
+                      .h_before = cell.h_at(positions.begin)[row],
+                      .c = c_(0, row).data,
+                      .h = cell.gates ? cell.h.along(positions.begin + 1, row, 1)
+                                      : Matrix<T>{cell.h_at(positions.end)[row]},
+                      .y = cell.y.along(t, row, delta),
+                      .tape = cell.gates.along(t, row, delta)};
+    }
+    const Operand<T>& recurrent = weights_->recurrent;
+    kernels_.product(recurrent.format)
+        .run({positions.size(), units_.size(), takes_input ? input : Panels{}, recurrent.panels,
+              tape_outgrows_cache_},
+             run_rows_, rows);
   }
 
   // The rest of a step with a projection, once every slice has written its units.
@@ -219,7 +248,7 @@ class alignas(kOwnLines) ForwardSlice {
   const Sizes& sizes_;
 
   bool shares_cell_, tape_outgrows_cache_;
-  int64_t swept_bytes_;
+  int64_t swept_bytes_, most_run_depth_;
   Range units_, outputs_;    // Of c and of h.
   int64_t columns_, pitch_;  // Of the gates.
   Range rows_;
@@ -228,6 +257,7 @@ class alignas(kOwnLines) ForwardSlice {
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellRow<T>* cell_rows_;
+  RunRow<T>* run_rows_;
   T* projected_;  // [sources, pitch]
   T* z_;          // [rows, pitch]
   int64_t spare_pitch_;

@@ -25,6 +25,15 @@ namespace fl::cpu {
 // last group.
 inline constexpr int kPanelVectors = kGates;
 inline constexpr int kMaxLanes = 16;
+inline constexpr int kMostVectors = 3 * kPanelVectors;  // In one tile.
+
+// Rows of a matrix that is contiguous along them. An absent one has null rows.
+template <class T>
+struct Matrix {
+  FL_INLINE T* operator[](int64_t row) const { return data + row * pitch; }
+  T* data = nullptr;
+  int64_t pitch = 0;
+};
 
 // How a packed weight is stored. kInt8 is offset by 128 and has one scale per column. kBalanced is
 // float32 with a scale per column too, as Winograd's product needs it.
@@ -129,11 +138,30 @@ struct Balancing {
   bool gates;     // Whether the products are pre-activations.
 };
 
+// Consecutive steps through a plain cell of at most kMostVectors of gates, whose pre-activations
+// are init + x * input + h * recurrent.
+template <class T>
+struct Run {
+  int64_t steps, units;
+  Panels input, recurrent;  // At most kDepthBlock deep.
+  bool tape_outgrows_cache;
+};
+
+// One sequence of a run, by step. All that is written but `y` has room for whole vectors.
+template <class T>
+struct RunRow {
+  Matrix<const T> init, x;
+  const T* h_before;
+  T* c;
+  Matrix<T> h, y, tape;  // Every step may have the same `h`. The others may be absent.
+};
+
 template <class T>
 struct ProductKernel {
-  void (*run)(const Product<T>&, const Panels&);
+  void (*multiply)(const Product<T>&, const Panels&);
   int group;
-  void (*balance)(const Balancing&) = nullptr;  // For kBalanced.
+  void (*run)(const Run<T>&, const RunRow<T>* rows, int64_t count);  // Not for kBalanced.
+  void (*balance)(const Balancing&) = nullptr;                       // For kBalanced.
 };
 
 // Copies source[k * k_stride + column * column_stride] into panels. A null source gives zeros.
@@ -209,7 +237,7 @@ struct Kernels {
   FL_INLINE const ProductKernel<T>& product(Format format) const {
     return products[static_cast<int>(format)];
   }
-  FL_INLINE bool has_winograd() const { return product(Format::kBalanced).run; }
+  FL_INLINE bool has_winograd() const { return product(Format::kBalanced).multiply; }
 
   int64_t lanes;
   ProductKernel<T> products[kFormats];  // Only kFull for double; kBalanced on few targets.

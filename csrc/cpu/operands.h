@@ -24,7 +24,7 @@ struct Operand {
   void multiply(const Kernels<T>& kernels, const Product<T>& product) const {
     if (rows.data) return kernels.products_in_place[static_cast<int>(format)](product, rows);
     if (late.weights) return pack_and_multiply(kernels, product, late);
-    kernels.product(format).run(product, panels);
+    kernels.product(format).multiply(product, panels);
   }
 
   Operand from_panel(int64_t panel, int64_t panel_width) const {

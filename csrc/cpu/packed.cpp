@@ -23,7 +23,8 @@ Format format_named(const std::string& name, DType dtype) {
 
 Packed::Packed(const Weights& weights, const std::string& format, bool for_one_call)
     : weights_{{}, weights.sizes, widened(weights.dtype), weights.device},
-      format_(format_named(format, weights.dtype)) {
+      format_(format_named(format, weights.dtype)),
+      has_peepholes_(weights.cells[0].peepholes) {
   with_scalar(weights_.dtype, weights.device, "weights",
               [&]<class T>(T) { pack<T>(weights, for_one_call); });
 }

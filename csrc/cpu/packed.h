@@ -23,6 +23,7 @@ class Packed {
   int64_t bytes() const { return bytes_; }
 
   int64_t most_cell_bytes() const { return most_cell_bytes_; }
+  bool has_peepholes() const { return has_peepholes_; }
 
   template <class T>
   const Kernels<T>& kernels() const {
@@ -61,6 +62,7 @@ class Packed {
 
   Weights weights_;
   Format format_;
+  bool has_peepholes_;
   Block memory_;
   int64_t bytes_ = 0, most_cell_bytes_ = 0;
   std::vector<const char*> edges_;  // Where each cell starts, then the end.

@@ -7,10 +7,11 @@ namespace fl::cpu {
 namespace {
 
 struct Forced {
-  int threads = 0, unit_slices = 0, chunk_tokens = 0, pack = -1, wavefront = -1, winograd = -1;
+  int threads = 0, unit_slices = 0, chunk_tokens = 0, pack = -1, wavefront = -1, winograd = -1,
+      runs = -1;
 } forced;
 
-constexpr int64_t kMostBlockRows = 192, kResidentBlockRows = 48;
+constexpr int64_t kMostBlockRows = 192, kResidentBlockRows = 48, kRunBlockRows = 16;
 
 constexpr int64_t kMostCachedTape = 8 << 20;  // Bytes that backward can hope to find in L3.
 
@@ -30,6 +31,20 @@ void choose_products(Plan& plan, const Lstm& call, const Job& job) {
   plan.winograd_steps = plan.winograd_chunks && tall(call.batch);
 }
 
+// A run needs its weights in L1. It takes one row at a time, so larger batches may fill tiles
+// better.
+void choose_runs(Plan& plan, const Lstm& call, const Job& job) {
+  constexpr int64_t kLikelyInL1 = 36 << 10;
+  const int64_t hidden = call.weights.sizes.hidden, vectors = ceil_div(kGates * hidden, job.lanes);
+  if (!job.plain_steps || !(job.packed || plan.pack) || vectors > kMostVectors ||
+      forced.runs == 0 || forced.winograd > 0)
+    return;
+  plan.runs =
+      forced.runs > 0 || call.batch <= 4 || (job.group <= 2 && call.steps >= 4 && hidden >= 12);
+  plan.most_run_depth =
+      std::min(kLikelyInL1 / (vectors * job.lanes * job.weight_bytes) - hidden, kDepthBlock);
+}
+
 void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
   const int directions = static_cast<int>(call.weights.sizes.directions);
   const auto with = [&](int direction_crews, int unit_slices, int most_threads) {
@@ -41,7 +56,7 @@ void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, 
     return other;
   };
   if (forced.threads || forced.unit_slices) {
-    const int slices = std::max(forced.unit_slices, 1);
+    const int slices = plan.runs ? 1 : std::max(forced.unit_slices, 1);
     plan = with(threads >= 2 * slices ? directions : 1, slices, threads);
     return;
   }
@@ -50,7 +65,7 @@ void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, 
   // Halving from the most that each kind of split allows keeps the search short on many cores.
   for (int most = threads; most > 1; most /= 2)
     for (int crews = 1; crews <= directions; ++crews)
-      for (int limit = most / crews; limit > 0; limit /= 2) {
+      for (int limit = plan.runs ? 1 : most / crews; limit > 0; limit /= 2) {
         const auto slices =
             static_cast<int>(ceil_div(model.panels(), ceil_div(model.panels(), limit)));
         const Plan other = with(crews, slices, most);
@@ -72,6 +87,7 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   if (job.pass != Pass::kBackward && (job.packed || call.steps * rows > tokens)) tokens = 256;
   const bool resident = model.weight_bytes(plan) < 0.75 * l2;
   if (resident) tokens = job.pass == Pass::kBackward ? 384 : 48;
+  if (plan.runs) tokens = 256;
   if (call.tokens) tokens = resident ? 512 : 1024;
   // Signals are polled between products, so none may take more than a fraction of a second.
   constexpr double kMostMultiplyAdds = 2e10;
@@ -82,7 +98,9 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
 
   // With lengths a slice may hold more rows than its share.
   plan.block_rows = std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens,
-                              resident ? kResidentBlockRows : kMostBlockRows});
+                              plan.runs  ? kRunBlockRows
+                              : resident ? kResidentBlockRows
+                                         : kMostBlockRows});
   plan.one_block = plan.block_rows >= rows;
   const int64_t steps = std::max<int64_t>(call.steps, 1);
   plan.chunk_steps =
@@ -114,7 +132,9 @@ void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, co
   Plan wave{.block_rows = call.batch,
             .pack = plan.pack,
             .winograd_chunks = plan.winograd_chunks,
-            .winograd_steps = plan.winograd_steps};
+            .winograd_steps = plan.winograd_steps,
+            .runs = plan.runs,
+            .most_run_depth = plan.most_run_depth};
   wave.layer_crews = static_cast<int>(ceil_div(sizes.layers, ceil_div(sizes.layers, threads)));
   wave.window_steps = call.steps;
   const int64_t steps =
@@ -145,6 +165,7 @@ Plan plan(const Lstm& call, const Job& job) {
   Plan plan;
   plan.pack = repays_packing(call, job.pass);
   choose_products(plan, call, job);
+  choose_runs(plan, call, job);
   int threads = forced.threads                ? forced.threads
                 : job.pass == Pass::kBackward ? max_threads()
                                               : paying_threads();
@@ -195,9 +216,9 @@ TeamShape plan_copy(int64_t count, int64_t bytes) {
 }
 
 void force_plan(int threads, int unit_slices, int chunk_tokens, int pack, int wavefront,
-                int winograd) {
+                int winograd, int runs) {
   for (int* count : {&threads, &unit_slices, &chunk_tokens}) *count = std::max(*count, 0);
-  forced = {threads, unit_slices, chunk_tokens, pack, wavefront, winograd};
+  forced = {threads, unit_slices, chunk_tokens, pack, wavefront, winograd, runs};
 }
 
 }  // namespace fl::cpu

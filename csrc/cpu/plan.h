@@ -23,8 +23,8 @@ struct Plan {
     return direction_crews == 2 ? Range{crew % 2, crew % 2 + 1} : Range{0, count};
   }
   // Whether just one product reads a matrix each time that a slice starts on it.
-  bool projects_once() const { return one_block && chunk_steps >= window_steps; }
-  bool recurs_once() const { return one_block && window_steps == 1; }
+  bool projects_once() const { return !runs && one_block && chunk_steps >= window_steps; }
+  bool recurs_once() const { return !runs && one_block && window_steps == 1; }
   int64_t chunk_tokens() const { return chunk_steps * block_rows; }
 
   int direction_crews = 1, batch_slices = 1, unit_slices = 1;
@@ -40,6 +40,10 @@ struct Plan {
   // Whether the products of a chunk, and of a step, take Winograd's form where the matrix suits it.
   // Forward's bits depend on these, so they follow from the call alone.
   bool winograd_chunks = false, winograd_steps = false;
+  // Whether each row takes a chunk's steps in one run, and up to what depth a run takes the input's
+  // product too. These likewise follow from the call alone.
+  bool runs = false;
+  int64_t most_run_depth = 0;
   bool forced = false;
 };
 
@@ -62,6 +66,7 @@ struct Job {
   int group;      // Multiply-adds per lane and instruction.
   bool winograd;  // Whether that product is on offer.
   bool packed;
+  bool plain_steps = false;  // Whether the call asks for nothing that a run cannot do.
 };
 
 Plan plan(const Lstm& call, const Job& job);

@@ -63,14 +63,6 @@ Strided<T> row_of(const View& view, int64_t i = 0, int64_t j = 0, int64_t k = 0)
   return {view.at<T>(i, j, k), view.inner_stride()};
 }
 
-// Rows of a matrix that is contiguous along them. An absent one has null rows.
-template <class T>
-struct Matrix {
-  T* operator[](int64_t row) const { return data + row * pitch; }
-  T* data = nullptr;
-  int64_t pitch = 0;
-};
-
 template <class T>
 struct Sequence {
   Sequence() = default;
@@ -94,6 +86,11 @@ struct Sequence {
   // Where the rows of one step start, from a column on.
   Matrix<T> at(int64_t t, int64_t column = 0) const {
     return data ? Matrix<T>{(*this)(t, 0).from(column).data, row_stride} : Matrix<T>{};
+  }
+
+  // Where the steps of one row start, from `t` on, `delta` at a time.
+  Matrix<T> along(int64_t t, int64_t row, int64_t delta) const {
+    return data ? Matrix<T>{(*this)(t, row).data, delta * step_stride} : Matrix<T>{};
   }
 
   // The memory of some adjacent rows.

@@ -108,4 +108,5 @@ def force_plan(
     pack: int = -1,
     wavefront: int = -1,
     winograd: int = -1,
+    runs: int = -1,
 ) -> None: ...

@@ -37,6 +37,18 @@ FL_INLINE void for_each_vector(const Row* rows, int64_t count, int64_t units, Vi
   }
 }
 
+template <class T>
+FL_INLINE void record(T* tape, int64_t unit, const Gates<Vector<T>>& gates, Vector<T> c_before,
+                      bool outgrows_cache) {
+  tape += kTapeVectors * unit;
+  const Vector<T> kept[kTapeVectors] = {gates.i, gates.f, gates.g, gates.o, c_before};
+  if (outgrows_cache) {
+    unroll<kTapeVectors>([&](int n) FL_LAMBDA { store_past_cache(tape + n * kLanes<T>, kept[n]); });
+  } else {
+    unroll<kTapeVectors>([&](int n) FL_LAMBDA { store(tape + n * kLanes<T>, kept[n]); });
+  }
+}
+
 // Everything up to the new c. The output gate waits in h.
 template <class T>
 FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, Variant variant,
@@ -51,15 +63,7 @@ FL_INLINE void update_cell(const CellRow<T>& row, int64_t unit, int64_t lanes, V
                                           variant, peepholes ? &weights : nullptr);
   store(row.c + unit, step.c);
   store(row.h + unit, step.gates.o);
-  if (!row.tape) return;
-  T* tape = row.tape + kTapeVectors * unit;
-  const Vector<T> kept[kTapeVectors] = {step.gates.i, step.gates.f, step.gates.g, step.gates.o,
-                                        c_before};
-  if (tape_outgrows_cache) {
-    unroll<kTapeVectors>([&](int n) FL_LAMBDA { store_past_cache(tape + n * kLanes<T>, kept[n]); });
-  } else {
-    unroll<kTapeVectors>([&](int n) FL_LAMBDA { store(tape + n * kLanes<T>, kept[n]); });
-  }
+  if (row.tape) record(row.tape, unit, step.gates, c_before, tape_outgrows_cache);
 }
 
 // In two passes, because one whole cell is a longer chain of dependent operations than the

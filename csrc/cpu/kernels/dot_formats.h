@@ -7,24 +7,36 @@
 namespace fl::cpu {
 namespace {
 
+// visit(vector, its first k), with zeros past the end.
+template <class Visit>
+FL_INLINE void along_row(const float* from, int64_t count, Visit visit) {
+  int64_t k = 0;
+  for (; count - k >= kLanes<float>; k += kLanes<float>) visit(load(from + k), k);
+  if (k < count) visit(load_first(from + k, count - k), k);
+}
+
 // The rows, narrowed into the scratch a block of k at a time. Each follows a line of its own for
-// what F::narrow notes about it, and is padded with zeros to whole groups at both ends.
+// what F::measure notes about it, and is padded with zeros to whole groups at both ends.
 template <class F>
 struct NarrowRows {
   static constexpr int64_t kLine = 64, kItem = 4 / F::kGroup;
   static constexpr int64_t step = 4;
 
-  static void prepare(const Product<float>& product, char* scratch, bool whole_depth) {
+  static FL_INLINE void prepare(const Product<float>& product, char* scratch, bool whole_depth) {
     const int64_t lead = product.first_k % F::kGroup * kItem;
     int64_t k = 0;
     do {
       const NarrowRows rows(product, scratch, k);
       const int64_t depth = block_depth(product.depth, k);
+      // In two passes, because one row is a longer chain than the scheduler can see past to the
+      // next.
+      for (int64_t row = 0; row < product.rows; ++row)
+        F::measure(product.a[row] + k, depth, rows[row] - kLine, whole_depth);
       for (int64_t row = 0; row < product.rows; ++row) {
         char* to = rows[row];
         __builtin_memset(to, 0, step);
         __builtin_memset(to + lead + depth * kItem, 0, step);
-        F::narrow(product.a[row] + k, depth, to + lead, to - kLine, whole_depth);
+        F::narrow(product.a[row] + k, depth, to + lead, to - kLine);
       }
       k += depth;
     } while (k < product.depth);
@@ -48,9 +60,9 @@ struct DotBFloat16 {
   using Rows = NarrowRows<DotBFloat16>;
   static constexpr int kGroup = 2, kBytes = kVectorBytes, kSpare = 0;
 
-  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char*, bool) {
-    for (int64_t k = 0; k < count; k += kLanes<float>)
-      store_bfloat16(to + 2 * k, load_up_to(from + k, count - k));
+  static FL_INLINE void measure(const float*, int64_t, char*, bool) {}
+  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char*) {
+    along_row(from, count, [to](Floats x, int64_t k) FL_LAMBDA { store_bfloat16(to + 2 * k, x); });
   }
   static FL_INLINE Ints weights(const char* from) { return load_as<Ints>(from); }
   static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
@@ -71,39 +83,47 @@ struct DotInt8 {
   // a = centre + scale * level
   struct Note {
     float centre, scale;
+    float to_levels;
     int32_t excess;  // What the weights' offset adds to each sum.
   };
 
-  // A centre other than 0 needs the sums of the weights, which are known for whole blocks only.
-  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char* note_at,
-                               bool may_centre) {
-    const auto lower = [](Floats a, Floats b) FL_LAMBDA { return at_most(a, b); };
-    const auto higher = [](Floats a, Floats b) FL_LAMBDA { return at_least(a, b); };
-    Floats low{}, high{};
-    for (int64_t k = 0; k < count; k += kLanes<float>) {
-      const Floats x = load_up_to(from + k, count - k);
-      low = lower(low, x);
-      high = higher(high, x);
-    }
-    low = higher(across_lanes(low, lower), splat(-0x1p100f));
-    high = lower(largest_lane(high), splat(0x1p100f));
-    const Floats centre = may_centre ? (high + low) * 0.5f : Floats{};
-    const Floats reach = higher(higher(high - centre, centre - low), splat(0x1p-100f));
+  static FL_INLINE Floats finite(Floats x) {
+    return at_least(at_most(x, splat(0x1p100f)), splat(-0x1p100f));
+  }
 
-    const Floats to_levels = 127.0f / reach, rounder = splat(0x1.8p23f);
+  // A centre other than 0 needs the sums of the weights, which are known for whole blocks only.
+  static FL_INLINE void measure(const float* from, int64_t count, char* note_at, bool may_centre) {
+    Floats low{}, high{};
+    along_row(from, count, [&](Floats x, int64_t) FL_LAMBDA {
+      low = at_most(low, x);
+      high = at_least(high, x);
+    });
+    const Floats below = at_most(largest_lane(-low), splat(0x1p100f));
+    const Floats above = at_most(largest_lane(high), splat(0x1p100f));
+    const float centre = may_centre ? (above[0] - below[0]) * 0.5f : 0;
+    const float reach =
+        at_least(may_centre ? (above + below) * 0.5f : at_least(above, below), splat(0x1p-100f))[0];
+    Note& note = *reinterpret_cast<Note*>(note_at);
+    note.centre = centre;
+    note.scale = reach * (1.0f / 127);
+    note.to_levels = 127 / reach;
+  }
+
+  static FL_INLINE void narrow(const float* from, int64_t count, char* to, char* note_at) {
+    Note& note = *reinterpret_cast<Note*>(note_at);
+    const Floats centre = splat(note.centre), to_levels = splat(note.to_levels),
+                 rounder = splat(0x1.8p23f);
     Floats total{};  // Exact, and it carries any NaN to the scale.
-    for (int64_t k = 0; k < count; k += kLanes<float>) {
-      const Floats x = higher(lower(load_up_to(from + k, count - k), high), low);
-      Floats rounded = (x - centre) * to_levels + rounder;
+    along_row(from, count, [&](Floats x, int64_t k) FL_LAMBDA {
+      Floats rounded = (finite(x) - centre) * to_levels + rounder;
       if (count - k < kLanes<float>)
         rounded = lane_numbers<int32_t>() < static_cast<int32_t>(count - k) ? rounded : rounder;
       store_int8(to + k, Ints(rounded));
       total += rounded - rounder;
-    }
-    total = sum_of_lanes(total);
-    const Note note{centre[0], reach[0] * (1.0f / 127) + total[0] * 0.0f,
-                    kDotWeightOffset * static_cast<int32_t>(total[0] == total[0] ? total[0] : 0)};
-    __builtin_memcpy(note_at, &note, sizeof note);
+    });
+    const float sum = sum_of_lanes(total)[0];
+    note.scale += sum * 0.0f;
+    note.excess = kDotWeightOffset * static_cast<int32_t>(sum == sum ? sum : 0);
   }
   static FL_INLINE Ints weights(const char* from) { return load_int8_weights(from); }
   static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }

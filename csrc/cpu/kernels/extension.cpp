@@ -1,6 +1,6 @@
 // The one product that a dot-product extension adds to a target. FL_TARGET names it.
 #include "cpu/kernels/dot_formats.h"
-#include "cpu/kernels/product.h"
+#include "cpu/kernels/run.h"
 
 namespace fl::cpu {
 

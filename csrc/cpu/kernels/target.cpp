@@ -2,9 +2,9 @@
 #include "cpu/kernels/cells.h"
 #include "cpu/kernels/gather.h"
 #include "cpu/kernels/pack.h"
-#include "cpu/kernels/product.h"
 #include "cpu/kernels/product_in_place.h"
 #include "cpu/kernels/rows.h"
+#include "cpu/kernels/run.h"
 
 namespace fl::cpu {
 namespace {

@@ -1,0 +1,107 @@
+// Many steps of one or two sequences through a cell so small that all its gates are one tile.
+//
+// Such a step is one chain of dependent operations, from h through the product and the cell to h.
+// Here nothing else lies on that chain, and the input's product runs in its shadow.
+#pragma once
+
+#include "cpu/kernels/cells.h"
+#include "cpu/kernels/product.h"
+
+namespace fl::cpu {
+namespace {
+
+// Alternate groups of k have sums of their own, where one row's would not fill the pipes.
+constexpr int chains(int vectors) { return 2 * vectors <= kMostVectors ? 2 : 1; }
+
+// z[r] += a[r] * B
+template <class F, int R, int V, class T = typename F::Scalar>
+FL_INLINE void add_product(Vector<T> (&z)[R][V], const T* const (&a)[R], const Panels& b) {
+  constexpr int kChains = chains(V), kGroupBytes = kPanelVectors * F::kBytes;
+  const Product<T> product{.rows = R, .depth = b.depth, .a = a};
+  F::Rows::prepare(product, b.scratch, true);
+  const typename F::Rows prepared(product, b.scratch, 0);
+  const char* rows[R];
+  unroll<R>([&](int r) FL_LAMBDA { rows[r] = prepared[r]; });
+
+  typename F::Sum sums[kChains][R][V] = {};
+  const auto add = [&](int chain, int64_t group) FL_LAMBDA {
+    add_group<F>(sums[chain], rows, group * prepared.step, b.data + group * kGroupBytes, b.stride);
+  };
+  const int64_t groups = ceil_div(b.depth, F::kGroup);
+  int64_t group = 0;
+  for (; group + kChains <= groups; group += kChains)
+    unroll<kChains>([&](int chain) FL_LAMBDA { add(chain, group + chain); });
+  if (group < groups) add(0, group);
+
+  unroll<R * V>([&](int n) FL_LAMBDA {
+    const int r = n / V, v = n % V;
+    if constexpr (kChains > 1) sums[0][r][v] += sums[1][r][v];
+    Vector<T> term = F::finish(sums[0][r][v], rows[r], b.levels, v * kLanes<T>);
+    keep_in_register(term);  // Or whether it fuses with the sum might depend on R.
+    z[r][v] += term;
+  });
+}
+
+template <class F, int V, int R, class T = typename F::Scalar>
+void run_rows(const Run<T>& given, const RunRow<T>* rows) {
+  constexpr int kPanels = ceil_div(V, kPanelVectors);
+  const Run<T> run = given;
+  const auto each_panel = [&](auto visit) FL_LAMBDA {
+    unroll<R * kPanels>([&](int n) FL_LAMBDA {
+      const int64_t unit = n / R * kLanes<T>;
+      visit(n, n % R, unit, n / R < kPanels - 1 ? kLanes<T> : run.units - unit);
+    });
+  };
+  Vector<T> c[R * kPanels], o[R * kPanels];
+  const T *x[R], *h_before[R];
+  unroll<R>([&](int r) FL_LAMBDA { h_before[r] = rows[r].h_before; });
+  each_panel([&](int n, int r, int64_t unit, int64_t) FL_LAMBDA { c[n] = load(rows[r].c + unit); });
+
+  for (int64_t step = 0; step < run.steps; ++step) {
+    Vector<T> z[R][V];
+    unroll<R>([&](int r) FL_LAMBDA {
+      x[r] = rows[r].x[step];
+      unroll<V>([&](int v) FL_LAMBDA { z[r][v] = load(rows[r].init[step] + v * kLanes<T>); });
+    });
+    if (run.input.depth > 0) add_product<F>(z, x, run.input);
+    add_product<F>(z, h_before, run.recurrent);
+
+    // The gates of the last panel have closed up, and come apart through memory.
+    T gates[R][kPanels * kPanelVectors * kLanes<T>];
+    unroll<R * kPanels * kPanelVectors>([&](int n) FL_LAMBDA {
+      const int r = n % R, v = n / R;
+      store(gates[r] + v * kLanes<T>, v < V ? z[r][v] : Vector<T>{});
+    });
+    each_panel([&](int n, int r, int64_t unit, int64_t lanes) FL_LAMBDA {
+      const auto cell = Equations<T>::forward(load_gates(gates[r] + kGates * unit, lanes), c[n]);
+      if (T* tape = rows[r].tape[step])
+        record(tape, unit, cell.gates, c[n], run.tape_outgrows_cache);
+      c[n] = cell.c;
+      o[n] = cell.gates.o;
+    });
+    each_panel([&](int n, int r, int64_t unit, int64_t lanes) FL_LAMBDA {
+      const Vector<T> h = Equations<T>::emit(o[n], c[n]);
+      h_before[r] = rows[r].h[step];
+      store(rows[r].h[step] + unit, h);
+      if (T* y = rows[r].y[step]) store_up_to(y + unit, h, lanes);
+    });
+  }
+  each_panel([&](int n, int r, int64_t unit, int64_t) FL_LAMBDA { store(rows[r].c + unit, c[n]); });
+}
+
+template <class F, class T = typename F::Scalar>
+void run(const Run<T>& job, const RunRow<T>* rows, int64_t count) {
+  unroll<kMostVectors>([&](auto less) FL_LAMBDA {
+    constexpr int V = less + 1;
+    if (ceil_div(kGates * job.units, kLanes<T>) != V) return;
+    if constexpr (fits<F>(2, chains(V) * V))
+      for (; count >= 2; count -= 2, rows += 2) run_rows<F, V, 2>(job, rows);
+    for (; count > 0; --count) run_rows<F, V, 1>(job, rows++);
+  });
+}
+
+template <class F>
+constexpr ProductKernel<typename F::Scalar> kProduct{product<F>, F::kGroup, run<F>};
+
+}  // namespace
+}  // namespace fl::cpu

@@ -16,6 +16,7 @@ constexpr double kCell = 34;              // Of one vector of units.
 constexpr double kStepLatency = 200;      // What a step takes beyond its throughput.
 constexpr double kRunLatency = 40;        // And one row's step of a run.
 constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
+constexpr double kExposed = 0.15;
 constexpr double kL3Bytes = 12 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kPeerLinesInFlight = 32;
@@ -45,14 +46,19 @@ double CostModel::diagonal() const { return 500 + 5 * meeting_; }
 double CostModel::cycles(const Plan& plan) const {
   const double start = fork_cycles(meeting_) * crowd(plan.team().size());
   if (!plan.layer_crews)
-    return start + real(sizes_.cells() / plan.direction_crews) * cell_cycles(plan);
+    return start + real(sizes_.cells() / plan.direction_crews) * cell_cycles(plan, input_);
   const double windows = steps_ / real(plan.window_steps);
-  const double work = real(ceil_div(sizes_.layers, plan.layer_crews)) * cell_cycles(plan);
+  // The slowest crew sets the pace. The lowest has the call's own input, of any width.
+  const int64_t lowest = share(sizes_.layers, 0, plan.layer_crews).size();
+  const double upper = cell_cycles(plan, real(sizes_.width()));
+  const double work =
+      std::max(cell_cycles(plan, real(sizes_.input)) + real(lowest - 1) * upper,
+               real(ceil_div(sizes_.layers - lowest, plan.layer_crews - 1)) * upper);
   return start + (windows + plan.layer_crews - 1) * (diagonal() + work / windows);
 }
 
 int64_t CostModel::wavefront_steps(const Plan& plan) const {
-  const double fill = cell_cycles(plan) / steps_ * real(sizes_.layers - 1);
+  const double fill = cell_cycles(plan, input_) / steps_ * real(sizes_.layers - 1);
   return std::llround(std::sqrt(steps_ * diagonal() / fill));
 }
 
@@ -72,8 +78,8 @@ double CostModel::bytes_per_k(const Plan& plan) const {
   return vectors(plan) * real(job_.lanes * job_.weight_bytes);
 }
 
-// For one slice of one cell.
-double CostModel::cell_cycles(const Plan& plan) const {
+// For one slice of one cell, whose input has `features`.
+double CostModel::cell_cycles(const Plan& plan, double features) const {
   const double rows = real(ceil_div(batch_, plan.batch_slices));
   const double panels = real(ceil_div(units(plan), job_.lanes));
   const double lines_per_k = bytes_per_k(plan) / kCacheLine;
@@ -107,19 +113,21 @@ double CostModel::cell_cycles(const Plan& plan) const {
     if (winograd)
       arithmetic = arithmetic * (fills_pair_tiles(std::llround(count)) ? kTallPairs : 1) +
                    lines_per_k * std::max(0.0, line - kLineFromL2) + count * kBalanceElement;
-    return std::max(arithmetic, lines_per_k * line);
+    // The lesser of the two is not all hidden.
+    const double traffic = lines_per_k * line;
+    return std::max(arithmetic, traffic) + kExposed * std::min(arithmetic, traffic);
   };
   const bool suits =
       suits_winograd(sizes_.output(), sizes_.hidden * (job_.pass == Pass::kBackward ? 1 : kGates));
   const bool by_chunk = suits && plan.winograd_chunks, by_step = suits && plan.winograd_steps;
   double cell = steps_ * step +
-                input_ * windows * product(rows * steps_ / windows, first_line, by_chunk) +
+                features * windows * product(rows * steps_ / windows, first_line, by_chunk) +
                 recurrent_ * (windows * product(rows, first_line, by_step) +
                               (steps_ - windows) * product(rows, later_line, by_step));
   const double lines = weight_bytes(plan) / kCacheLine;
   if (!job_.packed && plan.pack) cell += lines * kPackLine * (by_chunk ? 2 : 1);
   if (job_.pass == Pass::kBackward) {
-    cell += (input_ + recurrent_) * product(rows * steps_, 0, by_chunk);
+    cell += (features + recurrent_) * product(rows * steps_, 0, by_chunk);
     if (plan.unit_slices > 1) cell += kPhasesAroundSteps * meeting_ * crowd(plan.unit_slices);
     // Each slice of the batch has its own weight gradient, to be summed.
     if (plan.batch_slices > 1) cell += lines * peer_line / 2;

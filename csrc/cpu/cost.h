@@ -27,7 +27,7 @@ class CostModel {
   int64_t units(const Plan& plan) const;
   double vectors(const Plan& plan) const;
   double bytes_per_k(const Plan& plan) const;
-  double cell_cycles(const Plan& plan) const;
+  double cell_cycles(const Plan& plan, double features) const;
   double diagonal() const;
 
   const Sizes& sizes_;

@@ -118,6 +118,14 @@ const dlpack::ExchangeApi* exchange_api(py::handle array) {
   return api->version.major == 1 && api->borrow ? api : nullptr;
 }
 
+py::handle numpy_runtime() {
+  constinit static py::gil_safe_call_once_and_store<py::object> runtime;
+  const auto find = [] {
+    return py::object(py::module_::import("fused_lstm._arrays").attr("NUMPY"));
+  };
+  return runtime.call_once_and_store_result(find).get_stored();
+}
+
 [[noreturn]] void refuse_export(const char* name, const py::error_already_set& error) {
   fail(Fault::kType, name,
        " cannot be read through DLPack: ", py::str(error.value()).cast<std::string>());
@@ -188,9 +196,7 @@ View Intake::empty(const char* name, const Shape& shape, DType dtype) {
   } else {
     py::tuple sizes(shape.rank);
     for (int axis = 0; axis < shape.rank; ++axis) sizes[axis] = shape[axis];
-    const py::object runtime = runtime_.is_none()
-                                   ? py::module_::import("fused_lstm._arrays").attr("NUMPY")
-                                   : py::reinterpret_borrow<py::object>(runtime_);
+    const py::handle runtime = runtime_.is_none() ? numpy_runtime() : runtime_;
     array = call_method(runtime, "empty", py::make_tuple(sizes, name_of(dtype)));
   }
   made_.push_back({name, array});

@@ -4,9 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from fused_lstm import _cpu
 from fused_lstm._arrays import Array, Runtime, dtype_name, runtime_of
 from fused_lstm._autograd_guard import guard_autograd
-from fused_lstm._indices import as_indices
+from fused_lstm._indices import NUMPY_INDICES, as_indices
 from fused_lstm._native import SparseBuffers, backend
 from fused_lstm._options import Scope, Seed, Tokens, settled
 
@@ -44,6 +47,13 @@ class SparseGradient:
         backend(self._runtime).add_rows(table, self.buffers, scale, self._runtime)
 
 
+def numpy_tokens(ids: Array, table: Array) -> bool:
+    """Whether the native side takes these as they are, which saves a short call a microsecond."""
+    return (
+        type(ids) is type(table) is np.ndarray and ids.dtype in NUMPY_INDICES and ids.flags.aligned
+    )
+
+
 def prepared(tokens: tuple[Any, ...], runtime: Runtime, copy: bool = False) -> Tokens:
     """Tokens as the native side takes them. With `copy`, later edits to the ids do no harm."""
     ids, table, p, seed, scope, padding_idx = tokens
@@ -76,6 +86,9 @@ def embedding_dropout(
         padding_idx: A row that gets no gradient.
         out: Receives the result.
     """
+    if numpy_tokens(ids, table) and (out is None or type(out) is np.ndarray):
+        plain: Any = ids, table, p, settled(seed), scope, padding_idx
+        return _cpu.embed(plain, batch_first, out, None)
     runtime = runtime_of(table)
     tokens = prepared((ids, table, p, seed, scope, padding_idx), runtime)
     guard_autograd((out,), (table,))

@@ -8,7 +8,7 @@ import numpy as np
 from fused_lstm import _cpu
 from fused_lstm._arrays import Array, Runtime, runtime_of
 from fused_lstm._autograd_guard import guard_autograd
-from fused_lstm._embedding import SparseGradient, prepared
+from fused_lstm._embedding import SparseGradient, numpy_tokens, prepared
 from fused_lstm._indices import NUMPY_INDICES, as_flags, as_indices
 from fused_lstm._native import GradientBuffers, Options, Upstream, backend
 from fused_lstm._options import Dropout, Output, Tokens, settled
@@ -202,10 +202,8 @@ def _is_numpy_pair(state: Any) -> bool:
 
 def _native_takes(tokens: Tokens) -> bool:
     ids, table, p, seed, _, _ = tokens
-    return (
-        type(ids) is type(table) is np.ndarray
-        and ids.dtype in NUMPY_INDICES
-        and (type(seed) is int or (seed is None and type(p) is float and p == 0))
+    return numpy_tokens(ids, table) and (
+        type(seed) is int or (seed is None and type(p) is float and p == 0)
     )
 
 

@@ -17,7 +17,7 @@ constexpr double kStepLatency = 200;      // What a step takes beyond its throug
 constexpr double kRunLatency = 40;        // And one row's step of a run.
 constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
 constexpr double kExposed = 0.15;
-constexpr double kL3Bytes = 12 << 20;  // What one core can count on.
+constexpr double kL3Bytes = 7 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kPeerLinesInFlight = 32;
 constexpr double kPhasesAroundSteps = 8;  // In backward.

@@ -111,8 +111,9 @@ class alignas(kOwnLines) ForwardSlice {
 
   // In place of begin_chunk() and every step().
   void run_chunk(const ForwardCell<T>& cell, Range positions) {
-    const Panels& input = weights_->input.panels;
-    const bool takes_input = input.depth <= most_run_depth_;
+    const Operand<T>&input = weights_->input, &recurrent = weights_->recurrent;
+    const bool takes_input =
+        input.panels.depth <= most_run_depth_ && input.format == recurrent.format;
     takes_input ? chunk_.gather(kernels_, cell, positions, rows_) : begin_chunk(cell, positions);
     const int64_t t = cell.step_at(positions.begin), delta = cell.reversed ? -1 : 1;
     const int64_t rows = rows_.size(), next = positions.size() > 1 ? rows : 0;
@@ -129,10 +130,9 @@ class alignas(kOwnLines) ForwardSlice {
                       .y = cell.y.along(t, row, delta),
                       .tape = cell.gates.along(t, row, delta)};
     }
-    const Operand<T>& recurrent = weights_->recurrent;
     kernels_.product(recurrent.format)
-        .run({positions.size(), units_.size(), takes_input ? input : Panels{}, recurrent.panels,
-              tape_outgrows_cache_},
+        .run({positions.size(), units_.size(), takes_input ? input.panels : Panels{},
+              recurrent.panels, tape_outgrows_cache_},
              run_rows_, rows);
   }
 

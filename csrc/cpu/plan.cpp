@@ -23,7 +23,7 @@ constexpr double kTypicalMeeting = 600;
 
 // Winograd's product needs rows that fill tall tiles. Plain weights must also repay being balanced.
 void choose_products(Plan& plan, const Lstm& call, const Job& job) {
-  constexpr int64_t kLeastPlainTokens = 256;
+  constexpr int64_t kLeastPlainTokens = 112;
   if (!job.winograd || !(job.packed || plan.pack) || forced.winograd == 0) return;
   const auto tall = [](int64_t rows) { return forced.winograd > 0 || fills_pair_tiles(rows); };
   const int64_t tokens = call.steps * call.batch;
@@ -158,7 +158,7 @@ bool repays_packing(const Lstm& call, Pass pass) {
 }
 
 bool suits_winograd(int64_t depth, int64_t columns) {
-  return depth > 0 && (forced.winograd > 0 || (depth >= 72 && columns >= 224));
+  return depth > 0 && (forced.winograd > 0 || (depth >= 72 && columns >= 176));
 }
 
 Plan plan(const Lstm& call, const Job& job) {

@@ -44,12 +44,30 @@ struct Stack {
   int64_t tiles, least_rows, taller_tiles;
 };
 
-constexpr int64_t kMayFitL1 = 64 << 10, kSureToFitL2 = 512 << 10, kSureToFitL3 = 9 << 20;
+constexpr int64_t kMayFitL1 = 64 << 10, kSureToFitL2 = 512 << 10, kWellBeyondL2 = 1536 << 10,
+                  kSureToFitL3 = 9 << 20;
+
 // With more tiles than this to a block, they do better to share the prefetching of the next one.
 constexpr int kMostLedTiles = 2;
 
-// Each block of each strip is fetched once and meets every row from L2, while the next one is
-// prefetched.
+// What tiles prefetch.
+enum class Fetch {
+  kNextBlock,  // Each a share of the next block of weights. The shortest tiles have no time for it.
+  kUpcoming,   // Each a share of the caller's upcoming memory.
+  kOwn,        // The first tile its own weights, a little ahead.
+};
+
+// `bytes` are this product's weights, and `swept` all that pass between two readings of them.
+template <class T>
+FL_INLINE Fetch choose_fetch(const Product<T>& p, int64_t tiles, int64_t bytes, int64_t swept) {
+  // Nearer than L3 and further, the hardware's own prefetcher does better alone.
+  if (p.rows <= kMostStreamingRows)
+    return swept > kWellBeyondL2 && swept <= kSureToFitL3 ? Fetch::kOwn : Fetch::kNextBlock;
+  if (p.upcoming.data && bytes <= kSureToFitL2) return Fetch::kUpcoming;
+  return tiles <= kMostLedTiles && swept > kSureToFitL2 ? Fetch::kOwn : Fetch::kNextBlock;
+}
+
+// Each block of each strip is fetched once, and meets every row from L2.
 template <class F>
 void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   constexpr int kVector = kLanes<typename F::Scalar>, kWidth = kPanelVectors * kVector;
@@ -58,27 +76,22 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   const bool whole_depth = p.depth == panels.depth;
   F::Rows::prepare(p, panels.scratch, whole_depth);
   const int64_t bytes = ceil_div(p.columns, kWidth) * panels.stride;
-
-  // Plain weights arrive from L2 no faster than one panel's four sums take them, and arrive best as
-  // a single stream.
   const int64_t swept = larger(bytes, p.swept_bytes);
+
+  // From L2 and L3, plain weights arrive no faster than one panel's four sums take them, and arrive
+  // best as a single stream.
   const bool wide = p.rows <= TileTable<F>::height(kWideVectors) &&
                     (F::kGroup > 1 || F::kBytes < 64 || bytes <= kMayFitL1 || swept > kSureToFitL3);
   const Strips<F> strips(ceil_div(p.columns, kVector), p.rows, wide);
   const Stack usual(p.rows, TileTable<F>::kRows);
 
-  const bool fetches_upcoming =
-      p.upcoming.data && p.rows > kMostStreamingRows && bytes <= kSureToFitL2;
-  const bool leads =
-      p.rows <= kMostStreamingRows
-          ? swept > kSureToFitL2 && swept <= kSureToFitL3
-          : !fetches_upcoming && usual.tiles <= kMostLedTiles && swept > kSureToFitL2;
-  const int64_t ahead_step =
-      leads ? 0
-      : fetches_upcoming
-          ? smaller(64, ceil_div(p.upcoming.bytes, usual.tiles * bytes / kGroupBytes + 1))
-      : usual.tiles == 1 ? 64
-                         : smaller(64, ceil_div(kGroupBytes, usual.tiles));
+  const Fetch fetch = choose_fetch(p, usual.tiles, bytes, swept);
+  int64_t ahead_step = 0;
+  if (fetch == Fetch::kUpcoming) {
+    ahead_step = smaller(64, ceil_div(p.upcoming.bytes, usual.tiles * bytes / kGroupBytes + 1));
+  } else if (fetch == Fetch::kNextBlock) {
+    ahead_step = usual.tiles == 1 ? 64 : smaller(64, ceil_div(kGroupBytes, usual.tiles));
+  }
   const char* ahead = static_cast<const char*>(p.upcoming.data);
   const auto block = [&](int64_t strip, int64_t k) FL_LAMBDA {
     return panels.data + strips.panel(strip) * panels.stride +
@@ -101,6 +114,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
                    .b = block(strip, k),
                    .groups = depth ? ceil_div(lead + depth, F::kGroup) : 0,
                    .panel_stride = panels.stride,
+
                    .levels = levels,
                    .column = p.first_column + column,
                    .last_lanes = p.columns - column - (vectors - 1) * kVector,
@@ -108,10 +122,10 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
                    .ahead_step = ahead_step};
       k += depth;
       if (whole_depth) levels.sums += levels.block_stride;
-      if (!fetches_upcoming) ahead = k < p.depth ? block(strip, k) : block(next_strip, 0);
+      if (fetch != Fetch::kUpcoming) ahead = k < p.depth ? block(strip, k) : block(next_strip, 0);
       for (int64_t index = 0, row = 0; index < stack.tiles; ++index) {
         const int64_t rows = stack.rows(index);
-        tile.next_b = leads && index == 0 ? ahead : nullptr;
+        tile.next_b = fetch == Fetch::kOwn && index == 0 ? ahead : nullptr;
         tile.ahead = ahead;
         kTiles<F>.tiles[vectors - 1][rows - 1](tile, row);
         ahead += tile.groups * ahead_step;

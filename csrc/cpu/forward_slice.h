@@ -35,6 +35,7 @@ class alignas(kOwnLines) ForwardSlice {
         sizes_(call.weights.sizes),
         shares_cell_(plan.unit_slices > 1),
         tape_outgrows_cache_(plan.tape_outgrows_cache),
+
         swept_bytes_(plan.swept_bytes),
         most_run_depth_(plan.most_run_depth),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
@@ -80,17 +81,14 @@ class alignas(kOwnLines) ForwardSlice {
       lists_.init[source] = bases[chunk_[chunk_.first_token(source)].row];
       lists_.c[source] = projected[source];
     }
-    weights_->input.multiply(kernels_, {chunk_.source_count(),
-                                        columns_,
-                                        cell.features,
-                                        chunk_.sources(),
-                                        adds_base_late(cell) ? nullptr : lists_.init,
-                                        lists_.c,
-                                        1,
-                                        0,
-                                        false,
-                                        {},
-                                        swept_bytes_});
+    weights_->input.multiply(kernels_, {.rows = chunk_.source_count(),
+                                        .columns = columns_,
+                                        .depth = cell.features,
+                                        .a = chunk_.sources(),
+                                        .init = adds_base_late(cell) ? nullptr : lists_.init,
+                                        .c = lists_.c,
+                                        .upcoming = read_next(cell, positions),
+                                        .swept_bytes = swept_bytes_});
   }
 
   // The recurrent product and the cell. Without a projection this is the whole step.
@@ -101,9 +99,15 @@ class alignas(kOwnLines) ForwardSlice {
     list_rows(cell, position, recurs);
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
     if (recurs)
-      weights_->recurrent.multiply(
-          kernels_, {tokens.size(), columns_, sizes_.output(), lists_.a, lists_.init, lists_.c, 1,
-                     0, position % 2 == 1, written_next(cell, t), swept_bytes_});
+      weights_->recurrent.multiply(kernels_, {.rows = tokens.size(),
+                                              .columns = columns_,
+                                              .depth = sizes_.output(),
+                                              .a = lists_.a,
+                                              .init = lists_.init,
+                                              .c = lists_.c,
+                                              .descending = position % 2 == 1,
+                                              .upcoming = written_next(cell, t),
+                                              .swept_bytes = swept_bytes_});
     kernels_.cells({cell_rows_, tokens.size(), units_.size(), call_.variant, weights_->peepholes,
                     tape_outgrows_cache_});
     if (!sizes_.projection) end_step(cell, position);
@@ -185,6 +189,14 @@ class alignas(kOwnLines) ForwardSlice {
       if (dropout.zoneout) cell_rows_[r].c = spare(r);
       if (sizes_.projection) cell_rows_[r].h = cell.unprojected(0, r).data + units_.begin;
     }
+  }
+
+  // The next chunk's input, where chunks are single steps, which lie too far apart for the hardware
+  // to follow.
+  Upcoming read_next(const ForwardCell<T>& cell, Range positions) const {
+    const bool wanted = positions.size() == 1 && positions.end < call_.steps && cell.layer == 0;
+    if (!wanted || !cell.input || cell.input.row_stride != cell.features) return {};
+    return cell.input.span(cell.step_at(positions.end), rows_);
   }
 
   // What the cell is about to write beyond the cache, if that is all this slice's own.

@@ -17,7 +17,9 @@ function(add_kernels source name)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  set(avx2 -mavx2 -mfma -mf16c)
+  # A prefetch for writing. The few x86-64 CPUs without it ignore it.
+  target_compile_options(cpu PRIVATE -mprfchw)
+  set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_kernels(target baseline)
   add_kernels(target avx2 ${avx2})

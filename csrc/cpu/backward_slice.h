@@ -123,7 +123,6 @@ class alignas(kOwnLines) BackwardSlice {
                        sizes_.projection ? unprojected_[token] : nullptr};
       lists_.a[r] = cell.shared.dh[token];
       lists_.c[r] = fresh_[r];
-      prefetch_rows(cell, position, row);
     }
     if (sizes_.projection)
       projection_.multiply(
@@ -249,14 +248,6 @@ class alignas(kOwnLines) BackwardSlice {
         packer_.to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden}, sizes_.hidden);
       }
     weights.multiply(kernels_, product);
-  }
-
-  // What the end of the chunk and the next step will read of a row.
-  void prefetch_rows(const BackwardCell<T>& cell, int64_t position, int64_t row) const {
-    cell.h(position, row).prefetch(sizes_.output());
-    if (!cell.takes_words()) cell.input(cell.step_at(position), row).prefetch(cell.features);
-    if (position > 0 && cell.dy[0])
-      cell.dy[0](cell.step_at(position - 1), row).from(outputs_.begin).prefetch(outputs_.size());
   }
 
   void zero_carry(int64_t row) {

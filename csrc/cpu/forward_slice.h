@@ -35,6 +35,7 @@ class alignas(kOwnLines) ForwardSlice {
         sizes_(call.weights.sizes),
         shares_cell_(plan.unit_slices > 1),
         tape_outgrows_cache_(plan.tape_outgrows_cache),
+        claims_y_(plan.interleaves_rows()),
 
         swept_bytes_(plan.swept_bytes),
         most_run_depth_(plan.most_run_depth),
@@ -97,6 +98,9 @@ class alignas(kOwnLines) ForwardSlice {
     const int64_t t = cell.step_at(position);
     const bool recurs = position > 0 || !cell.from_zeros;
     list_rows(cell, position, recurs);
+    if (claims_y_)
+      for (int64_t r = 0; r < tokens.size(); ++r)
+        if (T* y = cell_rows_[r].y) claim(y, units_.size());
     // Alternate steps run through the weights in opposite orders, to start on what is in cache.
     if (recurs)
       weights_->recurrent.multiply(kernels_, {.rows = tokens.size(),
@@ -259,7 +263,7 @@ class alignas(kOwnLines) ForwardSlice {
   const Forward& call_;
   const Sizes& sizes_;
 
-  bool shares_cell_, tape_outgrows_cache_;
+  bool shares_cell_, tape_outgrows_cache_, claims_y_;
   int64_t swept_bytes_, most_run_depth_;
   Range units_, outputs_;    // Of c and of h.
   int64_t columns_, pitch_;  // Of the gates.

@@ -120,7 +120,7 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
 
   // Lines that distant cores share are evicted by their directory, however much room L2 has.
   plan.copies_packed = job.packed && plan.batch_slices > 1 && plan.unit_slices == 1 && resident &&
-                       (forced.threads || rows * plan.window_steps >= 256 * job.group);
+                       (forced.threads || rows * plan.window_steps >= 256);
 }
 
 void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, const Job& job,

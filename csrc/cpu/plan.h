@@ -25,6 +25,10 @@ struct Plan {
   // Whether just one product reads a matrix each time that a slice starts on it.
   bool projects_once() const { return !runs && one_block && chunk_steps >= window_steps; }
   bool recurs_once() const { return !runs && one_block && window_steps == 1; }
+  // Whether what a slice writes of a step lies beside another's part, or goes straight to another.
+  bool interleaves_rows() const {
+    return batch_slices < team().size() || (batch_slices > 1 && block_rows <= 4);
+  }
   int64_t chunk_tokens() const { return chunk_steps * block_rows; }
 
   int direction_crews = 1, batch_slices = 1, unit_slices = 1;

@@ -31,13 +31,6 @@ struct Strided {
     for (int64_t i = 0; i < count; ++i) data[i * stride] = 0;
   }
 
-  // Only its start, since the hardware follows a longer row by itself.
-  void prefetch(int64_t count) const {
-    constexpr int64_t kLine = kCacheLine / sizeof(T);
-    for (int64_t i = 0; i < std::min(count, 8 * kLine); i += kLine)
-      __builtin_prefetch(data + i * stride, 0, 2);
-  }
-
   // The row itself if it is contiguous, and otherwise a copy in `spare`.
   const T* contiguous(T* spare, int64_t count) const {
     if (stride == 1) return data;
@@ -55,6 +48,13 @@ template <class T>
 const T* fetched(T* copy, const T* row, int64_t count) {
   std::copy_n(row, count, copy);
   return copy;
+}
+
+// Starts taking a row from the cores that have read it. A store would wait for that, and hold up
+// every store behind it. Unless it is inlined, GCC drops the call as having no effect.
+template <class T>
+FL_INLINE void claim(T* row, int64_t count) {
+  for (int64_t i = 0; i < count; i += kCacheLine / sizeof(T)) __builtin_prefetch(row + i, 1);
 }
 
 // The last axis of `view` under the given leading indices.

@@ -10,6 +10,9 @@
 namespace fl::cpu {
 namespace {
 
+// As many as it may take to get a line of y from another core.
+constexpr int kStepsAhead = 6;
+
 // Alternate groups of k have sums of their own, where one row's would not fill the pipes.
 constexpr int chains(int vectors) { return 2 * vectors <= kMostVectors ? 2 : 1; }
 
@@ -83,7 +86,9 @@ void run_rows(const Run<T>& given, const RunRow<T>* rows) {
       const Vector<T> h = Equations<T>::emit(o[n], c[n]);
       h_before[r] = rows[r].h[step];
       store(rows[r].h[step] + unit, h);
-      if (T* y = rows[r].y[step]) store_up_to(y + unit, h, lanes);
+      if (!rows[r].y.data) return;
+      store_up_to(rows[r].y[step] + unit, h, lanes);
+      __builtin_prefetch(rows[r].y[step + kStepsAhead] + unit, 1);
     });
   }
   each_panel([&](int n, int r, int64_t unit, int64_t) FL_LAMBDA { store(rows[r].c + unit, c[n]); });

@@ -58,6 +58,8 @@ class alignas(kOwnLines) BackwardSlice {
   void begin_cell(const BackwardCell<T>& cell) {
     const CellWeights& w = call_.weights.cells[cell.index];
     features_ = own(cell.features);
+    cell_adds_dy_ = !sizes_.projection && !call_.dropout.zoneout && !call_.dcells &&
+                    !cell.last_step && cell.dy[0].stride == 1;
     if (call_.steps > 1 || call_.dinitial)
       recurrent_ = dz_operand(w_hh_, w.w_hh, outputs_, step_scratch_);
     if (cell.dx) input_ = dz_operand(w_ih_, w.w_ih, features_, chunk_scratch_);
@@ -91,6 +93,7 @@ class alignas(kOwnLines) BackwardSlice {
     if (call_.reset)
       for (int64_t row = rows_.begin; row < rows_.end; ++row)
         if (cell.resets_after(t, row)) zero_carry(row);
+    if (cell_adds_dy_) return;
     const Range tokens = chunk_.tokens_at(position);
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
       const int64_t row = chunk_[token].row, r = token - tokens.begin;
@@ -115,14 +118,21 @@ class alignas(kOwnLines) BackwardSlice {
     const int64_t t = cell.step_at(position);
     const Range tokens = chunk_.tokens_at(position);
     const bool zoneout = static_cast<bool>(call_.dropout.zoneout);
+    const auto dy = [&](int n) {
+      return cell_adds_dy_ ? cell.dy[n].at(t, units_.begin) : Matrix<T>{};
+    };
+    const Matrix<T> tape = cell.gates.at(t, kTapeVectors * units_.begin), dy0 = dy(0), dy1 = dy(1);
+    const Matrix<T> dh = dh_, dc = dc_, dz = cell.shared.dz, unprojected = unprojected_;
+    const int64_t first_row = rows_.begin, column = columns_.begin;
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      const int64_t row = chunk_[token].row, r = token - tokens.begin;
-      cell_rows_[r] = {cell.gates(t, row).data + kTapeVectors * units_.begin,
-                       sizes_.projection || zoneout ? fresh_[r] : dh_of(row), dc_of(row),
-                       cell.shared.dz[token] + columns_.begin,
-                       sizes_.projection ? unprojected_[token] : nullptr};
-      lists_.a[r] = cell.shared.dh[token];
-      lists_.c[r] = fresh_[r];
+      const int64_t row = chunk_[token].row;
+      cell_rows_[token - tokens.begin] = {
+          tape[row],           dh[row - first_row], {dy0[row], dy1[row]},
+          dc[row - first_row], dz[token] + column,  unprojected[token]};
+    }
+    for (int64_t r = 0; r < tokens.size() && (sizes_.projection || zoneout); ++r) {
+      lists_.a[r] = cell.shared.dh[tokens.begin + r];
+      cell_rows_[r].dh = lists_.c[r] = fresh_[r];
     }
     if (sizes_.projection)
       projection_.multiply(
@@ -247,6 +257,10 @@ class alignas(kOwnLines) BackwardSlice {
         const T* dz = std::exchange(lists_.a[r], dz_by_gate_[r]);
         packer_.to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden}, sizes_.hidden);
       }
+    const bool thin = product.rows <= kMostStreamingRows &&
+                      product.columns <= (kPanelVectors - 1) * kernels_.lanes;
+    if (thin && !weights.rows.data && weights.format == Format::kFull && depth_ <= kDepthBlock)
+      return kernels_.thin_product(product, weights.panels);
     weights.multiply(kernels_, product);
   }
 
@@ -266,8 +280,9 @@ class alignas(kOwnLines) BackwardSlice {
   const Sizes& sizes_;
   int slice_, slices_;
   Range units_, outputs_, statics_, features_, rows_;
-  int64_t depth_;  // All columns of dz.
-  Range columns_;  // This slice's.
+  bool cell_adds_dy_ = false;  // Then receive() has only resets to see to.
+  int64_t depth_;              // All columns of dz.
+  Range columns_;              // This slice's.
   Chunk<T> chunk_;
   RowLists<T> lists_;
   CellGradientRow<T>* cell_rows_;

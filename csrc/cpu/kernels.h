@@ -79,6 +79,9 @@ struct Levels {
   int64_t block_stride;
 };
 
+// A product with this few rows waits for its weights or its own sums, not for a free pipe.
+inline constexpr int kMostStreamingRows = 2;
+
 struct Panels {
   const char* data;
   int64_t stride;  // Bytes from one panel to the next.
@@ -201,7 +204,8 @@ template <class T>
 struct CellGradientRow {
   const T* tape;
   const T* dh;
-  T* dc;  // Of this step's c on entry, of the previous c on return.
+  const T* dy[2];  // More terms of dh, without room for whole vectors. Either may be null.
+  T* dc;           // Of this step's c on entry, of the previous c on return.
   T* dz;
   T* h;  // Receives the output before projection, or null.
 };
@@ -242,6 +246,8 @@ struct Kernels {
   int64_t lanes;
   ProductKernel<T> products[kFormats];  // Only kFull for double; kBalanced on few targets.
   void (*products_in_place[kFormats])(const Product<T>&, const WeightRows&);  // Not for kInt8.
+  // For kFull, at most kMostStreamingRows and fewer than kPanelVectors. It sums in another order.
+  void (*thin_product)(const Product<T>&, const Panels&);
   void (*pack)(const Packing<T>&);
   void (*pack_row)(T* panels, int64_t panel_stride, const T* row, int64_t columns);
 

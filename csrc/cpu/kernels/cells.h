@@ -94,8 +94,11 @@ void cell_gradients(const CellGradientRow<T>* rows, int64_t count, int64_t units
         const T* tape = row.tape + kTapeVectors * unit;
         const auto gates = load_gates(tape, kLanes<T>);
         const Vector<T> c_before = load(tape + kGates * kLanes<T>);
-        const auto gradient =
-            Equations<T>::backward(gates, c_before, load(row.dh + unit), load(row.dc + unit));
+        Vector<T> dh = load(row.dh + unit);
+        unroll<2>([&](int n) FL_LAMBDA {
+          if (row.dy[n]) dh += load_up_to(row.dy[n] + unit, lanes);
+        });
+        const auto gradient = Equations<T>::backward(gates, c_before, dh, load(row.dc + unit));
         if (row.h) store(row.h + unit, Equations<T>::output(gates, c_before));
         store(row.dc + unit, gradient.c);
         store_gates(row.dz + kGates * unit, lanes, gradient.gates);

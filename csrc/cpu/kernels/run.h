@@ -6,6 +6,7 @@
 
 #include "cpu/kernels/cells.h"
 #include "cpu/kernels/product.h"
+#include "cpu/kernels/product_thin.h"
 
 namespace fl::cpu {
 namespace {
@@ -13,37 +14,8 @@ namespace {
 // As many as it may take to get a line of y from another core.
 constexpr int kStepsAhead = 6;
 
-// Alternate groups of k have sums of their own, where one row's would not fill the pipes.
+// The same for one row as for two, whose bits may not differ.
 constexpr int chains(int vectors) { return 2 * vectors <= kMostVectors ? 2 : 1; }
-
-// z[r] += a[r] * B
-template <class F, int R, int V, class T = typename F::Scalar>
-FL_INLINE void add_product(Vector<T> (&z)[R][V], const T* const (&a)[R], const Panels& b) {
-  constexpr int kChains = chains(V), kGroupBytes = kPanelVectors * F::kBytes;
-  const Product<T> product{.rows = R, .depth = b.depth, .a = a};
-  F::Rows::prepare(product, b.scratch, true);
-  const typename F::Rows prepared(product, b.scratch, 0);
-  const char* rows[R];
-  unroll<R>([&](int r) FL_LAMBDA { rows[r] = prepared[r]; });
-
-  typename F::Sum sums[kChains][R][V] = {};
-  const auto add = [&](int chain, int64_t group) FL_LAMBDA {
-    add_group<F>(sums[chain], rows, group * prepared.step, b.data + group * kGroupBytes, b.stride);
-  };
-  const int64_t groups = ceil_div(b.depth, F::kGroup);
-  int64_t group = 0;
-  for (; group + kChains <= groups; group += kChains)
-    unroll<kChains>([&](int chain) FL_LAMBDA { add(chain, group + chain); });
-  if (group < groups) add(0, group);
-
-  unroll<R * V>([&](int n) FL_LAMBDA {
-    const int r = n / V, v = n % V;
-    if constexpr (kChains > 1) sums[0][r][v] += sums[1][r][v];
-    Vector<T> term = F::finish(sums[0][r][v], rows[r], b.levels, v * kLanes<T>);
-    keep_in_register(term);  // Or whether it fuses with the sum might depend on R.
-    z[r][v] += term;
-  });
-}
 
 template <class F, int V, int R, class T = typename F::Scalar>
 void run_rows(const Run<T>& given, const RunRow<T>* rows) {
@@ -66,8 +38,8 @@ void run_rows(const Run<T>& given, const RunRow<T>* rows) {
       x[r] = rows[r].x[step];
       unroll<V>([&](int v) FL_LAMBDA { z[r][v] = load(rows[r].init[step] + v * kLanes<T>); });
     });
-    if (run.input.depth > 0) add_product<F>(z, x, run.input);
-    add_product<F>(z, h_before, run.recurrent);
+    if (run.input.depth > 0) add_product<F, chains(V)>(z, x, run.input);
+    add_product<F, chains(V)>(z, h_before, run.recurrent);
 
     // The gates of the last panel have closed up, and come apart through memory.
     T gates[R][kPanels * kPanelVectors * kLanes<T>];

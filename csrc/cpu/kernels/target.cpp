@@ -18,6 +18,7 @@ template <class T, class... Narrow>
 constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
                               .products = {kProduct<Full<T>>, kProduct<Narrow>...},
                               .products_in_place = {product_in_place<Full<T>>, kInPlace<Narrow>...},
+                              .thin_product = thin_product<T>,
                               .pack = pack<T>,
                               .pack_row = pack_row<T>,
                               .cells = cells<T>,

@@ -25,9 +25,6 @@ constexpr int most_rows(int vectors) {
 // tiles may span two panels, and a third at the end.
 constexpr int kWideVectors = 2 * kPanelVectors, kMostWideRows = 2;
 
-// A tile this short waits for its weights, not for arithmetic.
-constexpr int kMostStreamingRows = 2;
-
 // How far ahead a tile prefetches its own weights, in bytes. They then wait in L1, and so are
 // filled just once.
 constexpr int64_t lead_bytes(int rows) { return rows <= kMostStreamingRows ? 1024 : 4096; }

@@ -14,7 +14,8 @@ from processes import ROOT, TESTS, execute
 CHECKS = ROOT / "build" / "checks"
 # These need nothing but NumPy, and start no process of their own.
 KERNEL_TESTS = [
-    f"test_{name}.py" for name in ("lstm", "embedding", "low_precision", "extremes", "bounds")
+    f"test_{name}.py"
+    for name in ("lstm", "runs", "embedding", "low_precision", "extremes", "bounds")
 ]
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="written for x86-64 hosts")

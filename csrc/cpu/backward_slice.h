@@ -126,9 +126,12 @@ class alignas(kOwnLines) BackwardSlice {
     const int64_t first_row = rows_.begin, column = columns_.begin;
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
       const int64_t row = chunk_[token].row;
-      cell_rows_[token - tokens.begin] = {
-          tape[row],           dh[row - first_row], {dy0[row], dy1[row]},
-          dc[row - first_row], dz[token] + column,  unprojected[token]};
+      cell_rows_[token - tokens.begin] = {.tape = tape[row],
+                                          .dh = dh[row - first_row],
+                                          .dy = {dy0[row], dy1[row]},
+                                          .dc = dc[row - first_row],
+                                          .dz = dz[token] + column,
+                                          .h = unprojected[token]};
     }
     for (int64_t r = 0; r < tokens.size() && (sizes_.projection || zoneout); ++r) {
       lists_.a[r] = cell.shared.dh[tokens.begin + r];
@@ -257,9 +260,9 @@ class alignas(kOwnLines) BackwardSlice {
         const T* dz = std::exchange(lists_.a[r], dz_by_gate_[r]);
         packer_.to_weight_order(dz_by_gate_[r], dz, {0, sizes_.hidden}, sizes_.hidden);
       }
-    const bool thin = product.rows <= kMostStreamingRows &&
-                      product.columns <= (kPanelVectors - 1) * kernels_.lanes;
-    if (thin && !weights.rows.data && weights.format == Format::kFull && depth_ <= kDepthBlock)
+    const bool thin = product.rows <= kMostStreamingRows && depth_ <= kDepthBlock &&
+                      product.columns <= kernels_.panel() - kernels_.lanes;
+    if (thin && !weights.rows.data && weights.format == Format::kFull)
       return kernels_.thin_product(product, weights.panels);
     weights.multiply(kernels_, product);
   }

@@ -16,7 +16,7 @@ constexpr double kCell = 34;              // Of one vector of units.
 constexpr double kStepLatency = 200;      // What a step takes beyond its throughput.
 constexpr double kRunLatency = 40;        // And one row's step of a run.
 constexpr double kLineFromL2 = 1.1, kLineFromL3 = 2.5, kLineFromMemory = 10, kPackLine = 4;
-constexpr double kExposed = 0.15;
+constexpr double kExposed = 0.15;     // Of arithmetic or traffic, whichever is less.
 constexpr double kL3Bytes = 7 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kPeerLinesInFlight = 32;
@@ -113,7 +113,7 @@ double CostModel::cell_cycles(const Plan& plan, double features) const {
     if (winograd)
       arithmetic = arithmetic * (fills_pair_tiles(std::llround(count)) ? kTallPairs : 1) +
                    lines_per_k * std::max(0.0, line - kLineFromL2) + count * kBalanceElement;
-    // The lesser of the two is not all hidden.
+
     const double traffic = lines_per_k * line;
     return std::max(arithmetic, traffic) + kExposed * std::min(arithmetic, traffic);
   };

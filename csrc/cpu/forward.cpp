@@ -50,15 +50,18 @@ class ForwardPass {
   Job job(const Packed* packed) const {
     const Format format = packed ? packed->format() : format_of(call_.weights.cells[0].w_hh.dtype);
     Job job(call_.tape ? Pass::kRecording : Pass::kInference, kernels_, format, packed != nullptr);
-    const Dropout& dropout = call_.dropout;
-    const bool peepholes =
-        packed ? packed->has_peepholes() : bool(call_.weights.cells[0].peepholes);
-    job.plain_steps = !call_.lengths && !call_.mask && !call_.reset && !call_.cells &&
-                      !call_.tokens && !call_.static_input && !sizes_.projection &&
-                      !dropout.recurrent && !dropout.zoneout && !peepholes &&
-                      call_.variant.clip == 0 && !call_.variant.coupled &&
-                      (!call_.y || call_.y.inner_stride() == 1);
+    job.plain_steps = has_plain_steps(packed);
     return job;
+  }
+
+  // Whether every row takes every step, and a step is no more than its products and the plain cell.
+  bool has_plain_steps(const Packed* packed) const {
+    const bool peepholes =
+        packed ? packed->has_peepholes() : static_cast<bool>(call_.weights.cells[0].peepholes);
+    if (peepholes || call_.variant.clip != 0 || call_.variant.coupled) return false;
+    if (call_.lengths || call_.mask || call_.tokens || call_.static_input) return false;
+    if (call_.reset || call_.dropout.recurrent || call_.dropout.zoneout) return false;
+    return !sizes_.projection && !call_.cells && (!call_.y || call_.y.inner_stride() == 1);
   }
 
   template <class Work>

@@ -1,29 +1,10 @@
 // One thread's share of a cell going forward: some of the units, for a block of rows.
 #pragma once
 
-#include "cpu/chunk.h"
+#include "cpu/forward_cell.h"
 #include "cpu/slice_weights.h"
 
 namespace fl::cpu {
-
-// A cell, and where its results go.
-template <class T>
-struct ForwardCell : CellWalk<T> {
-  // Slices read all of one position's h while they write their units of the next.
-  Matrix<T> h_at(int64_t position, int64_t column = 0) const {
-    return h.at(position & position_mask, column);
-  }
-
-  Sequence<T> h;
-  int64_t position_mask;  // Two positions alternate, unless the tape keeps them all.
-  bool from_zeros;        // Whether h is all zeros before position 0.
-
-  Sequence<T> gates;  // Of the tape, or absent.
-  Sequence<T> y;      // This direction's columns, or absent.
-  bool zero_skipped;  // Whether y gets zeros at steps that are not active.
-
-  Sequence<T> unprojected;  // The crew's output before projection, by row of the block.
-};
 
 template <class T>
 class alignas(kOwnLines) ForwardSlice {
@@ -119,11 +100,13 @@ class alignas(kOwnLines) ForwardSlice {
 
   // In place of begin_chunk() and every step().
   void run_chunk(const ForwardCell<T>& cell, Range positions) {
-    const Operand<T>&input = weights_->input, &recurrent = weights_->recurrent;
+    const Operand<T>& input = weights_->input;
+    const Operand<T>& recurrent = weights_->recurrent;
     const bool takes_input =
         input.panels.depth <= most_run_depth_ && input.format == recurrent.format;
     takes_input ? chunk_.gather(kernels_, cell, positions, rows_) : begin_chunk(cell, positions);
     const int64_t t = cell.step_at(positions.begin), delta = cell.reversed ? -1 : 1;
+    // Every row is active at every step, so a row's sources are evenly spaced.
     const int64_t rows = rows_.size(), next = positions.size() > 1 ? rows : 0;
     for (int64_t r = 0; r < rows; ++r) {
       const int64_t row = rows_.begin + r;
@@ -157,15 +140,17 @@ class alignas(kOwnLines) ForwardSlice {
   }
 
  private:
-  // Says where a step's product and cell read and write, for each active row.
+  // Says where a step's product and cell read and write, for each active row. The first loop works
+  // from copies, since each pointer that it stores might be a member. The second is for the
+  // options.
   void list_rows(const ForwardCell<T>& cell, int64_t position, bool recurs) {
     const Range tokens = chunk_.tokens_at(position);
     const int64_t t = cell.step_at(position);
     const Matrix<const T> bases = this->bases(cell);
-    const Matrix<T> projected{projected_, pitch_}, z{z_, pitch_},
-        c = c_.at(0), h_before = cell.h_at(position), h = cell.h_at(position + 1, units_.begin),
-        y = cell_writes_y(cell) ? cell.y.at(t, units_.begin) : Matrix<T>{},
-        tape = cell.gates.at(t, kTapeVectors * units_.begin);
+    const Matrix<T> projected{projected_, pitch_}, z{z_, pitch_}, c = c_.at(0);
+    const Matrix<T> h_before = cell.h_at(position), h = cell.h_at(position + 1, units_.begin);
+    const Matrix<T> y = cell_writes_y(cell) ? cell.y.at(t, units_.begin) : Matrix<T>{};
+    const Matrix<T> tape = cell.gates.at(t, kTapeVectors * units_.begin);
     const RowLists<T> lists = lists_;
     for (int64_t r = 0; r < tokens.size(); ++r) {
       const auto [_, row, source] = chunk_[tokens.begin + r];

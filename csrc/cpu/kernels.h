@@ -246,7 +246,8 @@ struct Kernels {
   int64_t lanes;
   ProductKernel<T> products[kFormats];  // Only kFull for double; kBalanced on few targets.
   void (*products_in_place[kFormats])(const Product<T>&, const WeightRows&);  // Not for kInt8.
-  // For kFull, at most kMostStreamingRows and fewer than kPanelVectors. It sums in another order.
+  // For kFull: one block of k, at most kMostStreamingRows, and a vector less than a panel. It sums
+  // in an order of its own.
   void (*thin_product)(const Product<T>&, const Panels&);
   void (*pack)(const Packing<T>&);
   void (*pack_row)(T* panels, int64_t panel_stride, const T* row, int64_t columns);

@@ -31,18 +31,18 @@ void choose_products(Plan& plan, const Lstm& call, const Job& job) {
   plan.winograd_steps = plan.winograd_chunks && tall(call.batch);
 }
 
-// A run needs its weights in L1. It takes one row at a time, so larger batches may fill tiles
-// better.
+// A run takes two rows at a time. Under a larger batch it beats tall tiles only by what it
+// overlaps, which takes a few steps, and int8's rows are narrowed faster in bulk. It takes the
+// input's product too if both matrices stay in L1.
 void choose_runs(Plan& plan, const Lstm& call, const Job& job) {
   constexpr int64_t kLikelyInL1 = 36 << 10;
-  const int64_t hidden = call.weights.sizes.hidden, vectors = ceil_div(kGates * hidden, job.lanes);
-  if (!job.plain_steps || !(job.packed || plan.pack) || vectors > kMostVectors ||
-      forced.runs == 0 || forced.winograd > 0)
-    return;
-  plan.runs =
-      forced.runs > 0 || call.batch <= 4 || (job.group <= 2 && call.steps >= 4 && hidden >= 12);
-  plan.most_run_depth =
-      std::min(kLikelyInL1 / (vectors * job.lanes * job.weight_bytes) - hidden, kDepthBlock);
+  const int64_t vectors = ceil_div(kGates * call.weights.sizes.hidden, job.lanes);
+  if (!job.plain_steps || !(job.packed || plan.pack) || vectors > kMostVectors) return;
+  if (forced.runs == 0 || forced.winograd > 0) return;
+  plan.runs = forced.runs > 0 || call.batch <= 4 ||
+              (call.steps >= 4 && job.group <= 2 && call.weights.sizes.hidden >= 12);
+  const int64_t depth = kLikelyInL1 / (vectors * job.lanes * job.weight_bytes);
+  plan.most_run_depth = std::min(depth - call.weights.sizes.hidden, kDepthBlock);
 }
 
 void divide_among_threads(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
@@ -97,10 +97,10 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
   if (forced.chunk_tokens) tokens = forced.chunk_tokens;
 
   // With lengths a slice may hold more rows than its share.
-  plan.block_rows = std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens,
-                              plan.runs  ? kRunBlockRows
-                              : resident ? kResidentBlockRows
-                                         : kMostBlockRows});
+  int64_t most_rows = resident ? kResidentBlockRows : kMostBlockRows;
+  if (plan.runs) most_rows = kRunBlockRows;
+  plan.block_rows =
+      std::min({call.lengths ? std::max<int64_t>(call.batch, 1) : rows, tokens, most_rows});
   plan.one_block = plan.block_rows >= rows;
   const int64_t steps = std::max<int64_t>(call.steps, 1);
   plan.chunk_steps =

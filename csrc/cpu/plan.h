@@ -36,7 +36,7 @@ struct Plan {
   int64_t block_rows = 1;
   int64_t chunk_steps = 1;     // Their inputs are projected in one product.
   int64_t window_steps = 1;    // Go through all layers before the next, which bounds the memory.
-  int64_t swept_bytes = 0;     // Of weights, by one thread from one step to the next.
+  int64_t swept_bytes = 0;     // In a single step: all the weights that one thread reads.
   bool one_block = false;      // For each slice of the batch.
   bool pack = true;            // Whether plain weights are worth packing.
   bool copies_packed = false;  // Whether each crew works from its own copy of packed weights.
@@ -70,7 +70,7 @@ struct Job {
   int group;      // Multiply-adds per lane and instruction.
   bool winograd;  // Whether that product is on offer.
   bool packed;
-  bool plain_steps = false;  // Whether the call asks for nothing that a run cannot do.
+  bool plain_steps = false;  // Whether runs can do all that the call asks.
 };
 
 Plan plan(const Lstm& call, const Job& job);

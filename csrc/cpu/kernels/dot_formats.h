@@ -28,8 +28,7 @@ struct NarrowRows {
     do {
       const NarrowRows rows(product, scratch, k);
       const int64_t depth = block_depth(product.depth, k);
-      // In two passes, because one row is a longer chain than the scheduler can see past to the
-      // next.
+      // In two passes, so that the scheduler sees past one row's chain to the next.
       for (int64_t row = 0; row < product.rows; ++row)
         F::measure(product.a[row] + k, depth, rows[row] - kLine, whole_depth);
       for (int64_t row = 0; row < product.rows; ++row) {

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "cpu/kernels/cells.h"
-#include "cpu/kernels/product.h"
 #include "cpu/kernels/product_thin.h"
 
 namespace fl::cpu {
@@ -76,9 +75,6 @@ void run(const Run<T>& job, const RunRow<T>* rows, int64_t count) {
     for (; count > 0; --count) run_rows<F, V, 1>(job, rows++);
   });
 }
-
-template <class F>
-constexpr ProductKernel<typename F::Scalar> kProduct{product<F>, F::kGroup, run<F>};
 
 }  // namespace
 }  // namespace fl::cpu

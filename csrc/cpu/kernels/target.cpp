@@ -2,12 +2,16 @@
 #include "cpu/kernels/cells.h"
 #include "cpu/kernels/gather.h"
 #include "cpu/kernels/pack.h"
+#include "cpu/kernels/product.h"
 #include "cpu/kernels/product_in_place.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/kernels/run.h"
 
 namespace fl::cpu {
 namespace {
+
+template <class F>
+constexpr ProductKernel<typename F::Scalar> kProduct{product<F>, F::kGroup, run<F>};
 
 template <class F>
 constexpr auto kInPlace = product_in_place<F>;

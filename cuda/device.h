@@ -48,6 +48,7 @@ struct ScalarMath {
   // b >= 1, and may be infinite.
   static FL_INLINE float divide(float a, float b) { return quotient(a, b); }
   static FL_INLINE double divide(double a, double b) { return a / b; }
+  static FL_INLINE Value multiply_add(Value a, Value b, Value c) { return std::fma(a, b, c); }
   static FL_INLINE Value at_most(Value x, Value limit) { return x > limit ? limit : x; }
   static FL_INLINE Value at_least(Value x, Value limit) { return x < limit ? limit : x; }
 };

@@ -3,6 +3,7 @@
 // `Math` supplies the number type and the few operations that differ between devices:
 //   Value, Scalar            a vector and its element, or one scalar type twice
 //   sigmoid(x), tanh(x)      accurate in relative terms, for tiny results too
+//   multiply_add(a, b, c)    a * b + c, rounded the same way wherever it is inlined
 //   at_most(x, limit), at_least(x, limit)
 // Each returns NaN for a NaN.
 #pragma once
@@ -54,7 +55,7 @@ struct Cell {
     const Value i = Math::sigmoid(clipped(z.i, variant));
     const Value f = variant.coupled ? kOne - i : Math::sigmoid(clipped(z.f, variant));
     const Value g = Math::tanh(clipped(z.g, variant));
-    const Value c = f * c_before + i * g;
+    const Value c = next_c(i, f, g, c_before);
     if (peepholes) z.o += peepholes->o * c;
     const Value o = Math::sigmoid(clipped(z.o, variant));
     return {{i, f, g, o}, c, emit(o, c)};
@@ -65,7 +66,7 @@ struct Cell {
   // `dh` and `dc` are the gradients of Step::h and Step::c from outside this step.
   static FL_INLINE StepGradient backward(Gates<Value> gates, Value c_before, Value dh, Value dc) {
     const auto [i, f, g, o] = gates;
-    const Value squashed = Math::tanh(f * c_before + i * g);
+    const Value squashed = Math::tanh(next_c(i, f, g, c_before));
     dc += dh * o * (kOne - squashed * squashed);
     return {{dc * g * i * (kOne - i), dc * c_before * f * (kOne - f), dc * i * (kOne - g * g),
              dh * squashed * o * (kOne - o)},
@@ -74,10 +75,13 @@ struct Cell {
 
   // Step::h again, for the gradient of a projection.
   static FL_INLINE Value output(Gates<Value> gates, Value c_before) {
-    return emit(gates.o, gates.f * c_before + gates.i * gates.g);
+    return emit(gates.o, next_c(gates.i, gates.f, gates.g, c_before));
   }
 
  private:
+  static FL_INLINE Value next_c(Value i, Value f, Value g, Value c_before) {
+    return Math::multiply_add(f, c_before, i * g);
+  }
   static FL_INLINE Value clipped(Value x, Variant variant) {
     if (variant.clip == 0) return x;
     const auto bound = static_cast<Scalar>(variant.clip);

@@ -33,6 +33,12 @@ struct VectorMath {
     return Value(Bits(difference) ^ sign) / (power * (a + r) + (a - r));
   }
 
+  // If `c` is a product too, the compiler could otherwise fuse either one.
+  static FL_INLINE Value multiply_add(Value a, Value b, Value c) {
+    keep_in_register(c);
+    return a * b + c;
+  }
+
   static FL_INLINE Value at_most(Value x, T limit) { return cpu::at_most(x, splat(limit)); }
   static FL_INLINE Value at_least(Value x, T limit) { return cpu::at_least(x, splat(limit)); }
 

@@ -129,8 +129,8 @@ struct DotInt8 {
   static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_int8(sum, a, b); }
   static FL_INLINE Floats finish(Sum sum, const char* row, const Levels& levels, int64_t column) {
     const auto note = load_as<Note>(row - Rows::kLine);
-    return (__builtin_convertvector(sum - note.excess, Floats) * note.scale +
-            load(levels.sums + column) * note.centre) *
+    const Floats level = __builtin_convertvector(sum - note.excess, Floats);
+    return fused_multiply_add(level, splat(note.scale), load(levels.sums + column) * note.centre) *
            load(levels.scales + column);
   }
 };

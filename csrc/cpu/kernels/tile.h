@@ -99,23 +99,22 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
 
   const char *b = tile.b, *ahead = tile.ahead;
   const int64_t panel_stride = tile.panel_stride, a_step = tile.a.step, step = tile.ahead_step;
-  const char* const end = b + tile.groups * kPanelVectors * F::kBytes;
-  int64_t k = 0;
-  const auto advance = [&]() FL_LAMBDA {
-    add_group<F>(sums, a, k, b, panel_stride);
-    k += a_step, b += kPanelVectors * F::kBytes;
-  };
+  constexpr int kGroupBytes = kPanelVectors * F::kBytes;
+  const char* const end = b + tile.groups * kGroupBytes;
   if (tile.next_b) {
     const int64_t lead = smaller(lead_bytes(R), end - b);
-    for (int64_t distance = lead; b != end; advance()) {
+    for (int64_t k = 0, distance = lead; b != end; k += a_step, b += kGroupBytes) {
       if (b == end - lead) distance = tile.next_b - b;
       unroll<ceil_div(V * F::kBytes, 64)>([&](int line) FL_LAMBDA {
         __builtin_prefetch(b + vector_offset<F>(line * 64 / F::kBytes, panel_stride) + distance);
       });
+      add_group<F>(sums, a, k, b, panel_stride);
     }
   } else {
-    for (; b != end; advance())
+    for (int64_t k = 0; b != end; k += a_step, b += kGroupBytes) {
       if constexpr (R > kMostStreamingRows) __builtin_prefetch(ahead), ahead += step;
+      add_group<F>(sums, a, k, b, panel_stride);
+    }
   }
 
   const int64_t column = tile.column, last_lanes = tile.last_lanes;

@@ -20,7 +20,7 @@ from onnx import ModelProto
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import fused_lstm as fl
-from bench.harness import onnx_model, threads
+from bench.harness import onnx_model, probe, threads
 from bench.harness.race import Contender
 from bench.harness.shapes import Shape
 
@@ -140,13 +140,19 @@ def _torch_inference(onednn: bool) -> Iterator[None]:
 
 
 def _quantized(model: ModelProto) -> bytes:
-    """By ONNX Runtime's dynamic quantisation, with a scale for each output row."""
+    """By ONNX Runtime's dynamic quantisation, with a scale for each output row.
+
+    On x86 without VNNI its sums saturate, by a tenth of the result, unless weights have seven bits.
+    """
+    saturates = "avx2" in probe.features() and not {"avx_vnni", "avx512_vnni"} & probe.features()
     copy = ModelProto()
     copy.CopyFrom(model)  # The quantiser edits its argument.
     logging.disable(logging.WARNING)  # It advises shape inference, which these graphs do not need.
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "model.onnx")
-        quantize_dynamic(copy, path, per_channel=True, weight_type=QuantType.QInt8)
+        quantize_dynamic(
+            copy, path, per_channel=True, reduce_range=saturates, weight_type=QuantType.QInt8
+        )
         logging.disable(logging.NOTSET)
         return path.read_bytes()
 

@@ -117,8 +117,9 @@ double int8_products(int threads, long repeats) {
     return sum;
   });
 #elif defined(__AVX2__) && !defined(__AVX512F__)
-  return products<Ints>(threads, repeats, 2, [](Ints sum, Ints a) {
-    return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)a);
+  return products<Ints>(threads, repeats, 4, [](Ints sum, Ints a) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)a);
+    return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
   });
 #elif defined(__ARM_FEATURE_DOTPROD)
   return products<Ints>(threads, repeats, 4, [](Ints sum, Ints a) {

@@ -25,6 +25,12 @@ _OPTIONS = {
 
 
 @cache
+def features() -> frozenset[str]:
+    """The words of /proc/cpuinfo, among them the CPU's features."""
+    return frozenset(Path("/proc/cpuinfo").read_text().split())
+
+
+@cache
 def product_rate(format: str) -> float:
     """Operations per second, on all threads. float16 weights are multiplied as float32."""
     return product_rate("float32") if format == "float16" else _rate(f"{format}_products")
@@ -72,10 +78,8 @@ def _rate(name: str, *arguments: object) -> float:
 
 @cache
 def _library() -> ctypes.CDLL:
-    features = set(Path("/proc/cpuinfo").read_text().split())
-    if AVX2_ONLY:
-        features &= {"avx2", "fma"}
-    options = [option for feature, option in _OPTIONS.items() if feature in features]
+    allowed = features() & {"avx2", "fma"} if AVX2_ONLY else features()
+    options = [option for feature, option in _OPTIONS.items() if feature in allowed]
     options += ["-fopenmp", "-ffp-contract=fast"]
     with tempfile.TemporaryDirectory() as directory:
         return ctypes.CDLL(str(compiler.shared_library("probe", Path(directory), *options)))

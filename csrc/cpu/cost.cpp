@@ -108,7 +108,7 @@ double CostModel::cell_cycles(const Plan& plan, double features) const {
   }
   // Of one k of a product that `count` rows take together, where each line costs `line`.
   const auto product = [&](double count, double line, bool winograd) {
-    double arithmetic = count * vectors(plan) * kMultiplyAdd / job_.group;
+    double arithmetic = count * vectors(plan) * kMultiplyAdd / job_.speed;
     // It has no idle slots for prefetches, and each slice balances every row.
     if (winograd)
       arithmetic = arithmetic * (fills_pair_tiles(std::llround(count)) ? kTallPairs : 1) +

@@ -163,6 +163,7 @@ template <class T>
 struct ProductKernel {
   void (*multiply)(const Product<T>&, const Panels&);
   int group;
+  float speed;                                                       // Relative to kFull.
   void (*run)(const Run<T>&, const RunRow<T>* rows, int64_t count);  // Not for kBalanced.
   void (*balance)(const Balancing&) = nullptr;                       // For kBalanced.
 };

@@ -60,14 +60,14 @@ struct Job {
         lanes(kernels.lanes),
         scalar_bytes(sizeof(T)),
         weight_bytes(bytes_per_weight<T>(format)),
-        group(packed ? kernels.product(format).group : 1),
+        speed(packed ? kernels.product(format).speed : 1),
         winograd(kernels.has_winograd() && format == Format::kFull),
         packed(packed) {}
 
   Pass pass;
   int64_t lanes;
   int64_t scalar_bytes, weight_bytes;
-  int group;      // Multiply-adds per lane and instruction.
+  double speed;   // Of multiply-adds, relative to kFull.
   bool winograd;  // Whether that product is on offer.
   bool packed;
   bool plain_steps = false;  // Whether runs can do all that the call asks.

@@ -15,14 +15,17 @@ FL_INLINE void along_row(const float* from, int64_t count, Visit visit) {
   if (k < count) visit(load_first(from + k, count - k), k);
 }
 
-// The rows, narrowed into the scratch a block of k at a time. Each follows a line of its own for
-// what F::measure notes about it, and is padded with zeros to whole groups at both ends.
-template <class F>
+// Each narrowed row follows a line of its own, for what its format notes about it.
+constexpr int64_t kNoteBytes = 64;
+
+// The rows, narrowed into the scratch a block of k at a time, and padded with zeros to whole groups
+// at both ends. A group takes kStep bytes; more than four are F::spread's doing.
+template <class F, int kStep = 4>
 struct NarrowRows {
-  static constexpr int64_t kLine = 64, kItem = 4 / F::kGroup;
-  static constexpr int64_t step = 4;
+  static constexpr int64_t step = kStep;
 
   static FL_INLINE void prepare(const Product<float>& product, char* scratch, bool whole_depth) {
+    constexpr int64_t kItem = 4 / F::kGroup;
     const int64_t lead = product.first_k % F::kGroup * kItem;
     int64_t k = 0;
     do {
@@ -30,21 +33,23 @@ struct NarrowRows {
       const int64_t depth = block_depth(product.depth, k);
       // In two passes, so that the scheduler sees past one row's chain to the next.
       for (int64_t row = 0; row < product.rows; ++row)
-        F::measure(product.a[row] + k, depth, rows[row] - kLine, whole_depth);
+        F::measure(product.a[row] + k, depth, rows[row] - kNoteBytes, whole_depth);
       for (int64_t row = 0; row < product.rows; ++row) {
         char* to = rows[row];
-        __builtin_memset(to, 0, step);
-        __builtin_memset(to + lead + depth * kItem, 0, step);
-        F::narrow(product.a[row] + k, depth, to + lead, to - kLine);
+        __builtin_memset(to, 0, 4);
+        __builtin_memset(to + lead + depth * kItem, 0, 4);
+        F::narrow(product.a[row] + k, depth, to + lead, to - kNoteBytes);
       }
+      if constexpr (kStep > 4)
+        for (int64_t row = 0; row < product.rows; ++row) F::spread(rows[row], lead + depth);
       k += depth;
     } while (k < product.depth);
   }
 
   FL_INLINE NarrowRows(const Product<float>& product, char* scratch, int64_t k) {
     const int64_t depth = block_depth(product.depth, 0);
-    pitch = round_up(depth * kItem, kLine) + 2 * kLine;
-    data = scratch + kLine + (k ? k / depth * product.rows * pitch : 0);
+    pitch = round_up(depth * kStep / F::kGroup, 64) + 64 + kNoteBytes;
+    data = scratch + kNoteBytes + (k ? k / depth * product.rows * pitch : 0);
   }
   FL_INLINE char* operator[](int64_t row) const { return data + row * pitch; }
 
@@ -58,6 +63,7 @@ struct DotBFloat16 {
   using Sum = Floats;
   using Rows = NarrowRows<DotBFloat16>;
   static constexpr int kGroup = 2, kBytes = kVectorBytes, kSpare = 0;
+  static constexpr float kSpeed = 2;
 
   static FL_INLINE void measure(const float*, int64_t, char*, bool) {}
   static FL_INLINE void narrow(const float* from, int64_t count, char* to, char*) {
@@ -73,10 +79,9 @@ struct DotBFloat16 {
 #ifdef FL_HAS_INT8_DOT
 // Each row of A is mapped to +-127 on its own, so that sequences stay independent. The sums are
 // exact: a block of k keeps them below 2^31.
-struct DotInt8 {
+struct Int8Levels {
   using Scalar = float;
   using Sum = Ints;
-  using Rows = NarrowRows<DotInt8>;
   static constexpr int kGroup = 4, kBytes = kVectorBytes, kSpare = 0;
 
   // a = centre + scale * level
@@ -124,16 +129,72 @@ struct DotInt8 {
     note.scale += sum * 0.0f;
     note.excess = kDotWeightOffset * static_cast<int32_t>(sum == sum ? sum : 0);
   }
-  static FL_INLINE Ints weights(const char* from) { return load_int8_weights(from); }
-  static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
-  static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_int8(sum, a, b); }
+
   static FL_INLINE Floats finish(Sum sum, const char* row, const Levels& levels, int64_t column) {
-    const auto note = load_as<Note>(row - Rows::kLine);
+    const auto note = load_as<Note>(row - kNoteBytes);
     const Floats level = __builtin_convertvector(sum - note.excess, Floats);
     return fused_multiply_add(level, splat(note.scale), load(levels.sums + column) * note.centre) *
            load(levels.scales + column);
   }
 };
+
+#ifndef FL_INT8_DOT_SATURATES
+struct DotInt8 : Int8Levels {
+  using Rows = NarrowRows<DotInt8>;
+  static constexpr float kSpeed = 4;
+
+  static FL_INLINE Ints weights(const char* from) { return load_int8_weights(from); }
+  static FL_INLINE Ints broadcast(const char* from) { return splat(load_as<int32_t>(from)); }
+  static FL_INLINE Sum multiply_add(Sum sum, Ints a, Ints b) { return dot_int8(sum, a, b); }
+};
+
+#else
+// AVX2 adds neighbouring products in 16 bits, which only terms of opposite signs are sure to fit.
+// So levels at even k are made positive and those at odd k negative. Where that flips a level, the
+// tile flips its weight's bits to match:
+//
+//   a * w = -a * (255 - w) + 255 * a
+//
+// The last term belongs to the row alone, and goes into its excess.
+struct DotInt8 : Int8Levels {
+  using Rows = NarrowRows<DotInt8, 8>;
+  static constexpr float kSpeed = 1.75;
+
+  struct Group {
+    Ints levels, flips;
+  };
+
+  // Puts its flips after each group of levels. It goes backwards, to do so in place.
+  static FL_INLINE void spread(char* row, int64_t count) {
+    using Bytes = Vector<int8_t>;
+    const Ints zero_weights = splat(static_cast<int32_t>(0x80808080));
+    __builtin_memset(row + count, 0, kVectorBytes);
+    Ints excess{};
+    for (int64_t at = round_up(count, kVectorBytes); (at -= kVectorBytes) >= 0;) {
+      const auto given = load_as<Bytes>(row + at);
+      const Bytes flipped = (given < 0) ^ Bytes(splat(static_cast<int32_t>(0xff00ff00)));
+      const auto levels = Ints((given ^ flipped) - flipped), flips = Ints(flipped);
+      excess = dot_int8(excess, levels, flips, &zero_weights);
+      const Ints spread[] = {shuffle<0, 8, 1, 9, 2, 10, 3, 11>(levels, flips),
+                             shuffle<4, 12, 5, 13, 6, 14, 7, 15>(levels, flips)};
+      __builtin_memcpy(row + 2 * at, spread, sizeof spread);
+    }
+    // It is the product with weights of zero. A float holds it exactly.
+    reinterpret_cast<Note*>(row - kNoteBytes)->excess =
+        static_cast<int32_t>(sum_of_lanes(__builtin_convertvector(excess, Floats))[0]);
+  }
+
+  static FL_INLINE const Ints* weights(const char* from) {
+    return reinterpret_cast<const Ints*>(from);
+  }
+  static FL_INLINE Group broadcast(const char* from) {
+    return {splat(load_as<int32_t>(from)), splat(load_as<int32_t>(from + 4))};
+  }
+  static FL_INLINE Sum multiply_add(Sum sum, Group a, const Ints* b) {
+    return dot_int8(sum, a.levels, a.flips, b);
+  }
+};
+#endif
 #endif
 
 }  // namespace

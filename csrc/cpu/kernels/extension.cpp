@@ -11,6 +11,7 @@ using Dot = DotBFloat16;
 using Dot = DotInt8;
 #endif
 
-extern constinit const ProductKernel<float> FL_TARGET{product<Dot>, Dot::kGroup, run<Dot>};
+extern constinit const ProductKernel<float> FL_TARGET{product<Dot>, Dot::kGroup, Dot::kSpeed,
+                                                      run<Dot>};
 
 }  // namespace fl::cpu

@@ -4,6 +4,7 @@
 //   Scalar, Sum        the type of C, and of one vector of accumulators
 //   kGroup, kBytes     the k per lane, and the bytes of one packed vector
 //   kSpare             registers that unpacking a vector needs
+//   kSpeed             its rate of multiply-adds, where that of whole Scalars is 1
 //   Rows               the rows of A from one block of k on, which prepare() may convert
 //   weights(from)      one vector of B
 //   broadcast(from)    one group of A in every lane
@@ -22,6 +23,7 @@ struct Full {
   using Scalar = T;
   using Sum = Vector<T>;
   static constexpr int kGroup = 1, kBytes = kVectorBytes, kSpare = 0;
+  static constexpr float kSpeed = 1;
 
   struct Rows {
     static FL_INLINE void prepare(const Product<T>&, char*, bool) {}

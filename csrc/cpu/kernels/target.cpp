@@ -1,5 +1,6 @@
 // The kernel tables of one instruction set. FL_TARGET names it, and is the only symbol exported.
 #include "cpu/kernels/cells.h"
+#include "cpu/kernels/dot_formats.h"
 #include "cpu/kernels/gather.h"
 #include "cpu/kernels/pack.h"
 #include "cpu/kernels/product.h"
@@ -10,13 +11,19 @@
 namespace fl::cpu {
 namespace {
 
+#ifdef FL_HAS_INT8_DOT
+using Int8 = DotInt8;
+#else
+using Int8 = WidenedInt8;
+#endif
+
 template <class F>
-constexpr ProductKernel<typename F::Scalar> kProduct{product<F>, F::kGroup, run<F>};
+constexpr ProductKernel<typename F::Scalar> kProduct{product<F>, F::kGroup, F::kSpeed, run<F>};
 
 template <class F>
 constexpr auto kInPlace = product_in_place<F>;
 template <>
-constexpr auto kInPlace<WidenedInt8> = nullptr;
+constexpr auto kInPlace<Int8> = nullptr;
 
 template <class T, class... Narrow>
 constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
@@ -34,7 +41,7 @@ constexpr Kernels<T> kKernels{.lanes = kLanes<T>,
 
 }  // namespace
 
-extern constinit const Target FL_TARGET{
-    kKernels<float, WidenedBFloat16, WidenedFloat16, WidenedInt8>, kKernels<double>};
+extern constinit const Target FL_TARGET{kKernels<float, WidenedBFloat16, WidenedFloat16, Int8>,
+                                        kKernels<double>};
 
 }  // namespace fl::cpu

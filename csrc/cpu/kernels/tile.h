@@ -58,7 +58,7 @@ FL_INLINE void add_group(typename F::Sum (&sums)[R][V], const char* const (&a)[R
                          const char* b, int64_t panel_stride) {
   const auto weights = [&](int v)
                            FL_LAMBDA { return F::weights(b + vector_offset<F>(v, panel_stride)); };
-  if constexpr (R < V) {
+  if constexpr (R < V && sizeof(F::broadcast(b)) == kVectorBytes) {
     decltype(F::broadcast(b)) held[R];
     unroll<R>([&](int r) FL_LAMBDA { held[r] = F::broadcast(a[r] + k); });
     unroll<V>([&](int v) FL_LAMBDA {

@@ -33,6 +33,21 @@ FL_INLINE Ints dot_int8(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#define FL_HAS_INT8_DOT
+#define FL_INT8_DOT_SATURATES
+constexpr int32_t kDotWeightOffset = 128;
+
+// Of `a` and of `*b ^ flips`. The sum of each two products must fit 16 bits. In assembly, so that
+// `b` is read again at each use: a tile has no register to keep it in.
+FL_INLINE Ints dot_int8(Ints sum, Ints a, Ints flips, const Ints* b) {
+  Ints term;
+  asm("vpxor %4, %3, %1; vpmaddubsw %2, %1, %1; vpmaddwd %5, %1, %1; vpaddd %1, %0, %0"
+      : "+x"(sum), "=&x"(term)
+      : "x"(a), "x"(flips), "m"(*b), "x"(splat(0x00010001)));
+  return sum;
+}
+
 #elif defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 #define FL_HAS_BFLOAT16_DOT
 FL_INLINE Floats dot_bfloat16(Floats sum, Ints a, Ints b) {
@@ -59,7 +74,7 @@ FL_INLINE Ints dot_int8(Ints sum, Ints a, Ints b) {
 FL_INLINE void store_int8(char* to, Ints v) {
 #if defined(__AVX512VNNI__)
   const __m128i bytes = _mm512_cvtepi32_epi8(__m512i(v));
-#elif defined(__AVXVNNI__)
+#elif defined(__AVX2__)
   const auto halves = Ints(_mm256_shuffle_epi8(__m256i(v), __m256i(splat(0x0c080400))));
   const int32_t bytes[] = {halves[0], halves[4]};
 #else

@@ -193,6 +193,7 @@ void winograd_product(const Product<float>& p, const Panels& panels) {
 
 }  // namespace
 
-extern constinit const ProductKernel<float> FL_TARGET{winograd_product, 1, nullptr, balance_panel};
+extern constinit const ProductKernel<float> FL_TARGET{winograd_product, 1, 1, nullptr,
+                                                      balance_panel};
 
 }  // namespace fl::cpu

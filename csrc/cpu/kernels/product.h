@@ -67,6 +67,15 @@ FL_INLINE Fetch choose_fetch(const Product<T>& p, int64_t tiles, int64_t bytes, 
   return tiles <= kMostLedTiles && swept > kSureToFitL2 ? Fetch::kOwn : Fetch::kNextBlock;
 }
 
+// Where A is strided, a tile reads a line of it for every k. Under a tile of three rows, that line
+// and B's are more than L2 delivers, so blocks are then short enough for both to stay in L1.
+template <class F>
+FL_INLINE int64_t depth_from(const Product<typename F::Scalar>& p, int64_t k) {
+  constexpr int64_t kStaysInL1 = 96;
+  if (TileTable<F>::kRows <= 3 && p.a_step != 1) return even_block(p.depth, k, kStaysInL1, 1);
+  return block_depth(p.depth, k);
+}
+
 // Each block of each strip is fetched once, and meets every row from L2.
 template <class F>
 void product(const Product<typename F::Scalar>& p, const Panels& panels) {
@@ -107,14 +116,13 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
     Levels levels = panels.levels;
     int64_t k = 0;
     do {
-      const int64_t depth = block_depth(p.depth, k), lead = p.first_k % F::kGroup;
+      const int64_t depth = depth_from<F>(p, k), lead = p.first_k % F::kGroup;
       Tile<F> tile{.a = {p, panels.scratch, k},
                    .init = k == 0 ? p.init : p.c,
                    .c = p.c,
                    .b = block(strip, k),
                    .groups = depth ? ceil_div(lead + depth, F::kGroup) : 0,
                    .panel_stride = panels.stride,
-
                    .levels = levels,
                    .column = p.first_column + column,
                    .last_lanes = p.columns - column - (vectors - 1) * kVector,

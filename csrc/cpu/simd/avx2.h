@@ -23,11 +23,18 @@ FL_INLINE Floats load_first(const float* from, int64_t count) {
 FL_INLINE Doubles load_first(const double* from, int64_t count) {
   return _mm256_maskload_pd(from, first_words(2 * count));
 }
+
+// In pieces, because a masked store takes some forty operations on AMD's cores before Zen 4.
 FL_INLINE void store_first(float* to, Floats v, int64_t count) {
-  _mm256_maskstore_ps(to, first_words(count), v);
+  __m128 rest = _mm256_castps256_ps128(v);
+  if (count & 4) _mm_storeu_ps(to, rest), to += 4, rest = _mm256_extractf128_ps(v, 1);
+  if (count & 2) _mm_storeu_si64(to, __m128i(rest)), to += 2, rest = _mm_movehl_ps(rest, rest);
+  if (count & 1) *to = rest[0];
 }
 FL_INLINE void store_first(double* to, Doubles v, int64_t count) {
-  _mm256_maskstore_pd(to, first_words(2 * count), v);
+  __m128d rest = _mm256_castpd256_pd128(v);
+  if (count & 2) _mm_storeu_pd(to, rest), to += 2, rest = _mm256_extractf128_pd(v, 1);
+  if (count & 1) *to = rest[0];
 }
 
 FL_INLINE void store_past_cache(float* to, Floats v) { _mm256_stream_ps(to, v); }
@@ -40,8 +47,13 @@ FL_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
 FL_INLINE Floats at_most(Floats x, Floats limit) { return _mm256_min_ps(limit, x); }
 FL_INLINE Floats at_least(Floats x, Floats limit) { return _mm256_max_ps(limit, x); }
 
+// One operation beside the loads. In assembly, so that its pattern takes no register from a tile.
 FL_INLINE Floats widen_bfloat16(const char* from) {
-  return Floats(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_as<__m128i>(from)), 16));
+  static constexpr Ints kPattern = {0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                    0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  auto wide = Floats(_mm256_broadcastsi128_si256(load_as<__m128i>(from)));
+  asm("vpshufb %1, %0, %0" : "+x"(wide) : "m"(kPattern));
+  return wide;
 }
 FL_INLINE Floats widen_float16(const char* from) { return _mm256_cvtph_ps(load_as<__m128i>(from)); }
 FL_INLINE Ints widen_bytes(const char* from) {

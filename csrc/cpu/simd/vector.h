@@ -100,7 +100,7 @@ FL_INLINE void keep_in_register([[maybe_unused]] V& v) {
 #endif
 }
 
-// The first `count` lanes, 0 <= count <= kLanes. Loads fill the rest with zeros.
+// The first `count` lanes, 0 <= count < kLanes. Loads fill the rest with zeros.
 template <class T>
 FL_INLINE Vector<T> load_first(const T* from, int64_t count) {
   Vector<T> v{};

@@ -111,8 +111,8 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
     const int64_t strip = p.descending ? left : strips.count() - 1 - left;
     const int64_t next_strip = left == 0 ? strip : p.descending ? strip - 1 : strip + 1;
     const int64_t column = strips.panel(strip) * kWidth, vectors = strips.vectors(strip);
-    const Stack stack =
-        vectors <= kPanelVectors ? usual : Stack(p.rows, kTiles<F>.heights[vectors - 1]);
+    const int height = kTiles<F>.heights[vectors - 1];
+    const Stack stack = height == TileTable<F>::kRows ? usual : Stack(p.rows, height);
     Levels levels = panels.levels;
     int64_t k = 0;
     do {

@@ -1,8 +1,8 @@
 // The product of rows with the caller's own weights, for calls too short to repay packing.
 #pragma once
 
-#include "cpu/kernels/formats.h"
 #include "cpu/kernels/product_column_major.h"
+#include "cpu/kernels/tile.h"
 
 namespace fl::cpu {
 namespace {
@@ -13,7 +13,8 @@ template <class T>
 inline constexpr int kQuad = 16 / sizeof(T);
 template <class T>
 using Quad = VectorOf<T, kQuad<T>>;
-constexpr int kDotRows = kRegisters >= 32 ? 6 : 2;
+template <class F>
+inline constexpr int kDotRows = most_rows<F>(4);
 
 // Halves the number of partial sums of `a` and of `b` within each 16 bytes, and joins them.
 template <class T, int... kLane>
@@ -64,17 +65,12 @@ FL_INLINE void dot_tile(const Product<T>& p, const char* const (&quad)[kQuad<T>]
     unroll<kQuad<T>>([&](int q) FL_LAMBDA { sums[r][q] = Vector<T>{}; });
   });
   const auto accumulate = [&](int64_t k, int64_t count) FL_LAMBDA {
-    Vector<T> held[kQuad<T>];
-    unroll<kQuad<T>>([&](int q) FL_LAMBDA {
+    const auto weights = [&](int q) FL_LAMBDA {
       const char* from = w[q] + k * kItem<F>;
-      held[q] = count == kLanes<T> ? F::weights(from) : first_weights<F>(from, count);
-      if constexpr (R > 1) keep_in_register(held[q]);
-    });
-    unroll<R>([&](int r) FL_LAMBDA {
-      Vector<T> passing = load_up_to(a[r] + k, count);
-      keep_in_register(passing);
-      unroll<kQuad<T>>([&](int q) FL_LAMBDA { sums[r][q] += passing * held[q]; });
-    });
+      return count == kLanes<T> ? F::weights(from) : first_weights<F>(from, count);
+    };
+    add_outer_product<F>(
+        sums, [&](int r) FL_LAMBDA { return load_up_to(a[r] + k, count); }, weights);
   };
   const int64_t depth = p.depth;
   int64_t k = 0;
@@ -140,8 +136,8 @@ template <class F, class T = typename F::Scalar>
 void product_in_place(const Product<T>& p, const WeightRows& weights) {
   if (p.rows == 0) return;
   if (weights.k_stride != 1) return product_column_major(p, weights);
-  const int64_t tiles = ceil_div(p.rows, kDotRows), rows = ceil_div(p.rows, tiles);
-  unroll<kDotRows>([&](auto less) FL_LAMBDA {
+  const int64_t tiles = ceil_div(p.rows, kDotRows<F>), rows = ceil_div(p.rows, tiles);
+  unroll<kDotRows<F>>([&](auto less) FL_LAMBDA {
     if (rows == less + 1) product_by_rows<F, less + 1>(p, weights, tiles);
   });
 }

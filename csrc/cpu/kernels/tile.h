@@ -21,6 +21,8 @@ constexpr int most_rows(int vectors) {
   return rows;
 }
 
+constexpr int kMostRows = 6;  // Of any tile: each takes a register for its pointer.
+
 // Two pipes with a latency of four to six cycles need a dozen independent sums, so the shortest
 // tiles may span two panels, and a third at the end.
 constexpr int kWideVectors = 2 * kPanelVectors, kMostWideRows = 2;
@@ -52,30 +54,42 @@ FL_INLINE int64_t vector_offset(int v, int64_t panel_stride) {
   return v / kPanelVectors * panel_stride + v % kPanelVectors * F::kBytes;
 }
 
-// One group of k, which is `k` bytes along each row of A.
-template <class F, int R, int V>
-FL_INLINE void add_group(typename F::Sum (&sums)[R][V], const char* const (&a)[R], int64_t k,
-                         const char* b, int64_t panel_stride) {
-  const auto weights = [&](int v)
-                           FL_LAMBDA { return F::weights(b + vector_offset<F>(v, panel_stride)); };
-  if constexpr (R < V && sizeof(F::broadcast(b)) == kVectorBytes) {
-    decltype(F::broadcast(b)) held[R];
-    unroll<R>([&](int r) FL_LAMBDA { held[r] = F::broadcast(a[r] + k); });
+// A vector with several uses is loaded once, not again as a part of each.
+template <int kUses, class Operand>
+FL_INLINE Operand shared_by(Operand operand) {
+  if constexpr (kUses > 1 && sizeof operand == kVectorBytes) keep_in_register(operand);
+  return operand;
+}
+
+// sums[r][v] += left(r) * right(v). One side is held in registers while the other passes by.
+template <class F, int R, int V, class Left, class Right>
+FL_INLINE void add_outer_product(typename F::Sum (&sums)[R][V], Left left, Right right) {
+  if constexpr (R < V && sizeof(left(0)) == kVectorBytes) {
+    decltype(left(0)) held[R];
+    unroll<R>([&](int r) FL_LAMBDA { held[r] = shared_by<V>(left(r)); });
     unroll<V>([&](int v) FL_LAMBDA {
-      auto passing = weights(v);
-      if constexpr (R > 1) keep_in_register(passing);
+      const auto passing = shared_by<R>(right(v));
       unroll<R>([&](int r)
                     FL_LAMBDA { sums[r][v] = F::multiply_add(sums[r][v], held[r], passing); });
     });
   } else {
-    decltype(weights(0)) held[V];
-    unroll<V>([&](int v) FL_LAMBDA { held[v] = weights(v); });
+    decltype(right(0)) held[V];
+    unroll<V>([&](int v) FL_LAMBDA { held[v] = shared_by<R>(right(v)); });
     unroll<R>([&](int r) FL_LAMBDA {
-      const auto passing = F::broadcast(a[r] + k);
+      const auto passing = shared_by<V>(left(r));
       unroll<V>([&](int v)
                     FL_LAMBDA { sums[r][v] = F::multiply_add(sums[r][v], passing, held[v]); });
     });
   }
+}
+
+// One group of k, which is `k` bytes along each row of A.
+template <class F, int R, int V>
+FL_INLINE void add_group(typename F::Sum (&sums)[R][V], const char* const (&a)[R], int64_t k,
+                         const char* b, int64_t panel_stride) {
+  add_outer_product<F>(
+      sums, [&](int r) FL_LAMBDA { return F::broadcast(a[r] + k); },
+      [&](int v) FL_LAMBDA { return F::weights(b + vector_offset<F>(v, panel_stride)); });
 }
 
 template <class F, int R, int V>
@@ -140,11 +154,10 @@ void multiply_tile(const Tile<F>& tile, int64_t row) {
 
 template <class F>
 struct TileTable {
-  static constexpr int kRows = most_rows<F>(kPanelVectors);
+  static constexpr int kRows = most_rows<F>(kPanelVectors);  // Beside a panel.
 
   static constexpr int height(int vectors) {
-    if (vectors <= kPanelVectors) return kRows;
-    return smaller(most_rows<F>(vectors), vectors == kPanelVectors + 1 ? kRows : kMostWideRows);
+    return smaller(most_rows<F>(vectors), vectors <= kPanelVectors + 1 ? kMostRows : kMostWideRows);
   }
 
   constexpr TileTable() {
@@ -157,7 +170,7 @@ struct TileTable {
 
   // Both by vectors - 1, and the tiles then by rows - 1.
   int heights[kMostVectors] = {};
-  void (*tiles[kMostVectors][kRows])(const Tile<F>&, int64_t) = {};
+  void (*tiles[kMostVectors][kMostRows])(const Tile<F>&, int64_t) = {};
 };
 
 template <class F>

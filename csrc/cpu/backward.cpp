@@ -3,6 +3,7 @@
 #include "cpu/backend.h"
 #include "cpu/backward_slice.h"
 #include "cpu/embedding.h"
+#include "cpu/wavefront.h"
 
 namespace fl::cpu {
 namespace {
@@ -24,7 +25,7 @@ class BackwardPass {
     if (call.output == Output::kLast) find_last_steps();
     shared_ =
         arena_.make<CrewBuffers<T>>(plan_.team().crews, [&](int64_t) { return crew_buffers(); });
-    slices_ = arena_.make<BackwardSlice<T>>(plan_.team().size(), [&](int64_t index) {
+    slices_ = arena_.make<BackwardSlice<T>>(plan_.slices(sizes_), [&](int64_t index) {
       arena_.keep_apart();
       return BackwardSlice<T>(arena_, kernels_, call, plan_,
                               static_cast<int>(index) % plan_.unit_slices);
@@ -32,7 +33,9 @@ class BackwardPass {
   }
 
   void run(Poll poll) {
-    run_team(plan_.team(), arena_, poll, [this](Worker& worker) { walk(worker); });
+    run_team(plan_.team(), arena_, poll, [this](Worker& worker) {
+      plan_.layer_crews ? walk_layers_at_once(worker) : walk(worker);
+    });
     if (call_.dtable)
       sum_by_word(call_.tokens, timeline_, call_.dropout.step_offset, dx_[0], call_.dtable, arena_);
   }
@@ -42,32 +45,60 @@ class BackwardPass {
     for (int64_t layer = sizes_.layers - 1; layer >= 0; --layer) {
       worker.each_crew([&](int crew) {
         const Range directions = plan_.directions(crew, sizes_.directions);
-        for (int64_t direction = directions.begin; direction < directions.end; ++direction)
-          walk_cell(worker, crew, describe(layer, direction, crew));
+        for (int64_t direction = directions.begin; direction < directions.end; ++direction) {
+          const BackwardCell<T> cell = describe(layer, direction, crew);
+          begin_cell(worker, crew, cell);
+          walk_cell(worker, crew, cell, {0, call_.steps});
+        }
       });
-      worker.each_part([&](int part, int parts) {
-        if (!call_.dweights.empty()) deliver_weights(layer, part, parts);
-        if (layer == 0) deliver_inputs(part, parts);
-      });
+      deliver(worker, {layer, layer + 1});
     }
   }
 
-  // Empty blocks and chunks run too, since the first of them is what writes the weight gradients.
-  void walk_cell(Worker& worker, int crew, const BackwardCell<T>& cell) {
-    using Slice = BackwardSlice<T>;
-    Slice* slices = slices_ + crew * plan_.unit_slices;
-    const auto phase = [&](int64_t tokens, auto work) {
-      worker.phase(tokens * kGates * sizes_.hidden * (cell.features + sizes_.output()),
-                   [&](int index) { work(slices[index]); });
-    };
-    const Range batch{edges_[plan_.batch_slice(crew)], edges_[plan_.batch_slice(crew) + 1]};
-    const int64_t steps = batch.size() > 0 ? call_.steps : 0;
+  void walk_layers_at_once(Worker& worker) {
+    walk_wavefront(
+        worker, plan_, call_, Flow::kDown,
+        [&](int crew, int64_t layer) { begin_cell(worker, crew, describe(layer, 0, crew)); },
+        [&](int crew, int64_t layer, Range window) {
+          walk_cell(worker, crew, describe(layer, 0, crew), window);
+        });
+    deliver(worker, {0, sizes_.layers});
+  }
 
-    phase(1, [&](Slice& slice) { slice.begin_cell(cell); });
+  void deliver(Worker& worker, Range layers) {
+    worker.each_part([&](int part, int parts) {
+      for (int64_t layer = layers.begin; layer < layers.end && !call_.dweights.empty(); ++layer)
+        deliver_weights(layer, part, parts);
+      if (layers.begin == 0) deliver_inputs(part, parts);
+    });
+  }
+
+  // A function that runs work(slice) on each of the crew's slices, as a phase of so many tokens.
+  auto phases(Worker& worker, int crew, const BackwardCell<T>& cell) {
+    BackwardSlice<T>* const slices = slices_ + plan_.first_slice(crew, cell.layer);
+    const int64_t operations = kGates * sizes_.hidden * (cell.features + sizes_.output());
+    return [&worker, slices, operations](int64_t tokens, auto work) {
+      worker.phase(tokens * operations, [&](int index) { work(slices[index]); });
+    };
+  }
+
+  void begin_cell(Worker& worker, int crew, const BackwardCell<T>& cell) {
+    phases(worker, crew, cell)(1, [&](BackwardSlice<T>& slice) { slice.begin_cell(cell); });
+  }
+
+  // `window` counts steps from the end. Only a crew with one block may take less than all of them.
+  // Empty blocks and chunks run too, since the first of them is what writes the weight gradients.
+  void walk_cell(Worker& worker, int crew, const BackwardCell<T>& cell, Range window) {
+    using Slice = BackwardSlice<T>;
+    const auto phase = phases(worker, crew, cell);
+    const Range batch{edges_[plan_.batch_slice(crew)], edges_[plan_.batch_slice(crew) + 1]};
+    const bool begins = window.begin == 0, ends = window.end == call_.steps;
+    if (batch.size() == 0) window = {};
+
     for_each_piece(batch, plan_.block_rows, [&](Range rows) {
-      phase(0, [&](Slice& slice) { slice.begin_block(cell, rows); });
-      for_each_piece({0, steps}, plan_.chunk_steps, [&](Range from_end) {
-        const Range chunk{steps - from_end.end, steps - from_end.begin};
+      if (begins) phase(0, [&](Slice& slice) { slice.begin_block(cell, rows); });
+      for_each_piece(window, plan_.chunk_steps, [&](Range from_end) {
+        const Range chunk{call_.steps - from_end.end, call_.steps - from_end.begin};
         phase(0, [&](Slice& slice) { slice.begin_chunk(cell, chunk); });
         for (int64_t position = chunk.end - 1; position >= chunk.begin; --position) {
           phase(rows.size(), [&](Slice& slice) {
@@ -85,10 +116,10 @@ class BackwardPass {
         phase(rows.size() * chunk.size(), [&](Slice& slice) { slice.propagate_chunk(cell); });
         return !worker.cancelled();
       });
-      phase(0, [&](Slice& slice) { slice.end_block(cell); });
+      if (ends) phase(0, [&](Slice& slice) { slice.end_block(cell); });
       return !worker.cancelled();
     });
-    phase(0, [&](Slice& slice) { slice.end_cell(cell); });
+    if (ends) phase(0, [&](Slice& slice) { slice.end_cell(cell); });
   }
 
   BackwardCell<T> describe(int64_t layer, int64_t direction, int crew) const {
@@ -176,16 +207,18 @@ class BackwardPass {
         }
     const int64_t gates = kGates * sizes_.hidden;
     const int64_t input = std::max(sizes_.input, sizes_.layers > 1 ? sizes_.width() : 0);
-    sums_ = arena_.make<WeightSums<T>>(plan_.batch_slices * sizes_.directions, [&](int64_t index) {
+    const int64_t cells = plan_.layer_crews ? sizes_.layers : sizes_.directions;  // At a time.
+    sums_ = arena_.make<WeightSums<T>>(plan_.batch_slices * cells, [&](int64_t index) {
       T* bias = call_.dweights[0].b_ih ? arena_.take<T>(gates) : nullptr;
-      if (index < sizes_.directions && contiguous) return WeightSums<T>{.bias = bias};
+      if (index < cells && contiguous) return WeightSums<T>{.bias = bias};
       return WeightSums<T>{take_matrix(gates, input), take_matrix(gates, sizes_.output()),
                            take_matrix(sizes_.projection, sizes_.hidden), bias};
     });
   }
 
   WeightSums<T> sums(int64_t layer, int64_t direction, int64_t batch_slice) const {
-    const WeightSums<T>& own = sums_[batch_slice * sizes_.directions + direction];
+    const WeightSums<T>& own =
+        sums_[plan_.layer_crews ? layer : batch_slice * sizes_.directions + direction];
     if (own.w_hh.data) return own;
     const CellWeights& wanted = call_.dweights[sizes_.cell(layer, direction)];
     const auto matrix = [](const View& view) { return Matrix<T>{view.at<T>(), view.strides[0]}; };
@@ -258,7 +291,7 @@ class BackwardPass {
   Sequence<T> dx_[2], dstatic_[2];  // By direction.
   Sequence<T> between_[2][2];       // Of the outputs of even and odd layers, by direction above.
   const int64_t* last_steps_[2] = {};
-  WeightSums<T>* sums_ = nullptr;  // By slice of the batch and direction.
+  WeightSums<T>* sums_ = nullptr;  // By slice of the batch and direction; in a wavefront, by layer.
   CrewBuffers<T>* shared_;
   BackwardSlice<T>* slices_;
 };

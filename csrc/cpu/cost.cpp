@@ -21,6 +21,7 @@ constexpr double kL3Bytes = 7 << 20;  // What one core can count on.
 constexpr double kL1Bytes = 32 << 10;
 constexpr double kPeerLinesInFlight = 32;
 constexpr double kPhasesAroundSteps = 8;  // In backward.
+constexpr double kRevisitSum = 7;  // One vector of a weight's gradient, to add a window to it.
 
 constexpr double kCoresToSaturate = 8;  // The bandwidth beyond L2, which they share.
 
@@ -41,7 +42,13 @@ CostModel::CostModel(const Lstm& call, const Job& job, double meeting)
       recurrent_(real(sizes_.output())),
       input_(real(sizes_.input + (sizes_.layers - 1) * sizes_.width()) / real(sizes_.layers)) {}
 
-double CostModel::diagonal() const { return 500 + 5 * meeting_; }
+// What each window of a wavefront costs, however short.
+double CostModel::diagonal(const Plan& plan) const {
+  const double meetings = 500 + 5 * meeting_;
+  if (job_.pass != Pass::kBackward) return meetings;
+  const double layers = real(ceil_div(sizes_.layers, plan.layer_crews));
+  return meetings + layers * vectors(plan) * (input_ + recurrent_) * kRevisitSum;
+}
 
 double CostModel::cycles(const Plan& plan) const {
   const double start = fork_cycles(meeting_) * crowd(plan.team().size());
@@ -54,12 +61,12 @@ double CostModel::cycles(const Plan& plan) const {
   const double work =
       std::max(cell_cycles(plan, real(sizes_.input)) + real(lowest - 1) * upper,
                real(ceil_div(sizes_.layers - lowest, plan.layer_crews - 1)) * upper);
-  return start + (windows + plan.layer_crews - 1) * (diagonal() + work / windows);
+  return start + (windows + plan.layer_crews - 1) * (diagonal(plan) + work / windows);
 }
 
 int64_t CostModel::wavefront_steps(const Plan& plan) const {
   const double fill = cell_cycles(plan, input_) / steps_ * real(sizes_.layers - 1);
-  return std::llround(std::sqrt(steps_ * diagonal() / fill));
+  return std::llround(std::sqrt(steps_ * diagonal(plan) / fill));
 }
 
 // Of the largest slice, which is the last unless another has more whole vectors.

@@ -18,7 +18,7 @@ class CostModel {
   // Of one slice of one cell.
   double weight_bytes(const Plan& plan) const { return bytes_per_k(plan) * (input_ + recurrent_); }
 
-  // The window at which filling a wavefront costs as much as all of its meetings.
+  // The window at which filling a wavefront costs as much as starting all of its windows.
   int64_t wavefront_steps(const Plan& plan) const;
 
   int64_t panels() const { return panels_; }
@@ -28,7 +28,7 @@ class CostModel {
   double vectors(const Plan& plan) const;
   double bytes_per_k(const Plan& plan) const;
   double cell_cycles(const Plan& plan, double features) const;
-  double diagonal() const;
+  double diagonal(const Plan& plan) const;
 
   const Sizes& sizes_;
   const Job& job_;

@@ -3,6 +3,7 @@
 #include "cpu/backend.h"
 #include "cpu/forward_slice.h"
 #include "cpu/forward_state.h"
+#include "cpu/wavefront.h"
 
 namespace fl::cpu {
 namespace {
@@ -21,7 +22,7 @@ class ForwardPass {
         from_zeros_(state_.starts_from_zeros()) {
     if (sizes_.projection)
       unprojected_ = arena_.take<T>(plan_.team().crews * plan_.block_rows, padded(sizes_.hidden));
-    const int64_t slices = plan_.layer_crews ? sizes_.layers : plan_.team().size();
+    const int64_t slices = plan_.slices(sizes_);
     slices_ = arena_.make<ForwardSlice<T>>(slices, [&](int64_t index) {
       if (slices > 1) arena_.keep_apart();
       return ForwardSlice<T>(arena_, kernels_, call, packed, plan_,
@@ -39,7 +40,7 @@ class ForwardPass {
     if (!in_crews) state_.load(0);
     run_team(plan_.team(), arena_, poll, [&](Worker& worker) {
       if (in_crews) each_batch_slice(worker, [this](int slice) { state_.load(slice); });
-      if (call_.steps > 0) plan_.layer_crews ? walk_wavefront(worker) : walk(worker);
+      if (call_.steps > 0) plan_.layer_crews ? walk_layers_at_once(worker) : walk(worker);
       if (in_crews && call_.final && worker.commit())
         each_batch_slice(worker, [this](int slice) { state_.store(slice); });
     });
@@ -89,19 +90,11 @@ class ForwardPass {
         });
   }
 
-  // Each crew takes a run of layers, and each crew is one window behind the crew below.
-  void walk_wavefront(Worker& worker) {
-    const int64_t length = plan_.window_steps, windows = ceil_div(call_.steps, length);
-    for (int64_t diagonal = 0; diagonal < windows + plan_.layer_crews - 1; ++diagonal) {
-      worker.each_crew([&](int crew) {
-        const int64_t begin = (diagonal - crew) * length;
-        if (begin < 0 || begin >= call_.steps) return;
-        const Range layers = share(sizes_.layers, crew, plan_.layer_crews);
-        for (int64_t layer = layers.begin; layer < layers.end; ++layer)
-          walk_cell(worker, crew, layer, 0, {begin, std::min(begin + length, call_.steps)});
-      });
-      if (worker.cancelled()) return;
-    }
+  void walk_layers_at_once(Worker& worker) {
+    walk_wavefront(
+        worker, plan_, call_, Flow::kUp,
+        [&](int, int64_t layer) { worker.phase(0, [&](int) { slices_[layer].select(layer); }); },
+        [&](int crew, int64_t layer, Range window) { walk_cell(worker, crew, layer, 0, window); });
   }
 
   void walk_cell(Worker& worker, int crew, int64_t layer, int64_t direction, Range window) {
@@ -109,7 +102,7 @@ class ForwardPass {
     const Range batch{edges_[batch_slice], edges_[batch_slice + 1]};
     if (batch.size() == 0) return;
     const ForwardCell<T> cell = describe(layer, direction, window, crew);
-    ForwardSlice<T>* slices = slices_ + (plan_.layer_crews ? layer : crew * plan_.unit_slices);
+    ForwardSlice<T>* slices = slices_ + plan_.first_slice(crew, layer);
     const int64_t operations = kGates * sizes_.hidden * (cell.features + sizes_.output());
     for_each_piece(batch, plan_.block_rows, [&](Range rows) {
       for_each_piece(window, plan_.chunk_steps, [&](Range chunk) {
@@ -167,7 +160,7 @@ class ForwardPass {
   ForwardState<T> state_;
   const bool from_zeros_;
   T* unprojected_ = nullptr;
-  ForwardSlice<T>* slices_;  // By crew and slice of the units; in a wavefront, by layer.
+  ForwardSlice<T>* slices_;
 };
 
 }  // namespace

@@ -17,7 +17,6 @@ class alignas(kOwnLines) ForwardSlice {
         shares_cell_(plan.unit_slices > 1),
         tape_outgrows_cache_(plan.tape_outgrows_cache),
         claims_y_(plan.interleaves_rows()),
-
         swept_bytes_(plan.swept_bytes),
         most_run_depth_(plan.most_run_depth),
         units_(share(sizes_.hidden, slice, plan.unit_slices, kernels.lanes)),
@@ -39,11 +38,14 @@ class alignas(kOwnLines) ForwardSlice {
       spare_ = arena.take<T>(plan.block_rows, spare_pitch_);
   }
 
+  // Packs a cell's weights, if begin_block() would have to.
+  void select(int64_t cell) { weights_.select(cell); }
+
   // `c` starts at this slice's first unit.
   void begin_block(const ForwardCell<T>& cell, Range rows, const Sequence<T>& c) {
     rows_ = rows;
     c_ = c;
-    weights_.select(cell.index);
+    select(cell.index);
     if (cell.static_features == 0) return;
     for (int64_t r = 0; r < rows.size(); ++r) {
       lists_.a[r] = cell.static_row(rows.begin + r, spare(r));
@@ -247,7 +249,6 @@ class alignas(kOwnLines) ForwardSlice {
   const Kernels<T>& kernels_;
   const Forward& call_;
   const Sizes& sizes_;
-
   bool shares_cell_, tape_outgrows_cache_, claims_y_;
   int64_t swept_bytes_, most_run_depth_;
   Range units_, outputs_;    // Of c and of h.

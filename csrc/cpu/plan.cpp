@@ -123,10 +123,9 @@ void divide_among_caches(Plan& plan, const CostModel& model, const Lstm& call, c
                        (forced.threads || rows * plan.window_steps >= 256);
 }
 
-void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, const Job& job,
-                        int threads) {
+void consider_wavefront(Plan& plan, const CostModel& model, const Lstm& call, int threads) {
   const Sizes& sizes = call.weights.sizes;
-  if (job.pass == Pass::kBackward || sizes.directions > 1 || sizes.layers == 1 || call.steps < 2 ||
+  if (sizes.directions > 1 || sizes.layers == 1 || call.steps < 2 || call.batch == 0 ||
       call.batch > kMostBlockRows || forced.wavefront == 0 || threads == 1)
     return;
   Plan wave{.block_rows = call.batch,
@@ -181,7 +180,7 @@ Plan plan(const Lstm& call, const Job& job) {
   const CostModel model(call, job, meeting);
   if (threads > 1 || forced.unit_slices) divide_among_threads(plan, model, call, threads);
   divide_among_caches(plan, model, call, job);
-  consider_wavefront(plan, model, call, job, threads);
+  consider_wavefront(plan, model, call, threads);
   plan.tape_outgrows_cache =
       job.pass == Pass::kRecording &&
       call.steps * call.batch * tape_width(call.weights.sizes) * job.scalar_bytes > kMostCachedTape;

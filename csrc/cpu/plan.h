@@ -11,10 +11,15 @@ namespace fl::cpu {
 // A crew takes one direction, or both in turn, for one slice of the batch, and its threads each
 // take a slice of the hidden units. It walks its rows in blocks and each block's steps in chunks.
 //
-// In a wavefront, crews take layers instead, each one window behind the crew below.
+// In a wavefront, crews take layers instead, each one window behind the crew that feeds it.
 struct Plan {
   TeamShape team() const {
     return {layer_crews ? layer_crews : direction_crews * batch_slices, unit_slices, forced};
+  }
+  // Each thread has one slice for all its cells. In a wavefront, each layer has one.
+  int64_t slices(const Sizes& sizes) const { return layer_crews ? sizes.layers : team().size(); }
+  int64_t first_slice(int crew, int64_t layer) const {
+    return layer_crews ? layer : crew * unit_slices;
   }
   int batch_slice(int crew) const {
     return layer_crews ? 0 : direction_crews == 2 ? crew / 2 : crew;

@@ -41,6 +41,15 @@ def test_values_that_the_format_holds_exactly_lose_nothing(device, pack):
             )
 
 
+@pytest.mark.parametrize("signs", [(1, 1, 1, 1), (-1, -1, -1, -1), (1, 1, -1, -1), (-1, 1, 1, -1)])
+def test_neighbouring_int8_products_of_full_range_do_not_saturate(cpu, signs):
+    weights = fl.Weights.random(64, 40, biases=0, seed=0)
+    weights.cells[0].weight_ih[...] = np.sign(weights.cells[0].weight_ih) / 64
+    x = np.resize(np.float32([*signs, 1, -1, 1, -1]), (1, 7, 64))
+    y = fl.fused_lstm(x, weights.pack("int8"))
+    assert_close(y, reference.fused_lstm(x, weights), cpu.tolerance("float32"))
+
+
 def test_the_error_over_a_long_sequence_stays_near_one_rounding(device, pack):
     case = Case(steps=int(10 + 200 * device.effort), batch=3, input=48, hidden=64, layers=2)
     actual, expected = run_on(device, case.but(pack=pack))["y"], run(reference, build(case))["y"]

@@ -4,6 +4,7 @@
 #include "cpu/backward_slice.h"
 #include "cpu/embedding.h"
 #include "cpu/wavefront.h"
+#include "cpu/weight_totals.h"
 
 namespace fl::cpu {
 namespace {
@@ -18,10 +19,10 @@ class BackwardPass {
         kernels_(kernels<T>()),
         plan_(plan(call, {Pass::kBackward, kernels_})),
         tape_(call, call.tape),
-        edges_(batch_edges(plan_, timeline_, arena_)) {
+        edges_(batch_edges(plan_, timeline_, arena_)),
+        totals_(arena_, kernels_, call, plan_) {
     prefer_huge_pages(call.dx);
     take_input_gradients();
-    if (!call.dweights.empty()) take_weight_sums();
     if (call.output == Output::kLast) find_last_steps();
     shared_ =
         arena_.make<CrewBuffers<T>>(plan_.team().crews, [&](int64_t) { return crew_buffers(); });
@@ -67,8 +68,8 @@ class BackwardPass {
 
   void deliver(Worker& worker, Range layers) {
     worker.each_part([&](int part, int parts) {
-      for (int64_t layer = layers.begin; layer < layers.end && !call_.dweights.empty(); ++layer)
-        deliver_weights(layer, part, parts);
+      for (int64_t layer = layers.begin; layer < layers.end; ++layer)
+        totals_.deliver(layer, part, parts);
       if (layers.begin == 0) deliver_inputs(part, parts);
     });
   }
@@ -125,35 +126,31 @@ class BackwardPass {
   BackwardCell<T> describe(int64_t layer, int64_t direction, int crew) const {
     const int64_t index = sizes_.cell(layer, direction);
     const bool top = layer == sizes_.layers - 1;
-    BackwardCell<T> cell{
-        {kernels_, call_, timeline_, layer, direction,
-         layer ? tape_.output(layer - 1) : Sequence<T>(call_.x)},
-        tape_.gates(index),
-        tape_.h(index),
-        {top ? Sequence<T>(call_.dy) : between_[layer % 2][0],
-         top ? Sequence<T>() : between_[layer % 2][1]},
-        top ? last_steps_[direction] : nullptr,
-        layer ? between_[(layer - 1) % 2][direction] : dx_[direction],
-        layer ? Sequence<T>() : dstatic_[direction],
-        call_.dweights.empty() ? WeightSums<T>{} : sums(layer, direction, plan_.batch_slice(crew)),
-        shared_[crew]};
+    BackwardCell<T> cell{{kernels_, call_, timeline_, layer, direction,
+                          layer ? tape_.output(layer - 1) : Sequence<T>(call_.x)},
+                         tape_.gates(index),
+                         tape_.h(index),
+                         {top ? Sequence<T>(call_.dy) : between_[layer % 2][0],
+                          top ? Sequence<T>() : between_[layer % 2][1]},
+                         top ? last_steps_[direction] : nullptr,
+                         layer ? between_[(layer - 1) % 2][direction] : dx_[direction],
+                         layer ? Sequence<T>() : dstatic_[direction],
+                         totals_.term(layer, direction, plan_.batch_slice(crew)),
+                         shared_[crew]};
     for (Sequence<T>& dy : cell.dy)
       if (dy) dy.data += direction * sizes_.output() * dy.stride;
     return cell;
   }
 
-  // Rows whose pitch is an odd number of cache lines, so that a column spreads over all cache sets.
-  Matrix<T> take_matrix(int64_t rows, int64_t columns) {
-    const int64_t pitch = (padded(columns) / kMaxLanes | 1) * kMaxLanes;
-    return {arena_.take<T>(rows, pitch), pitch};
-  }
-
   CrewBuffers<T> crew_buffers() {
     const int64_t columns = Packer(kernels_).gate_pitch(sizes_.hidden),
                   tokens = plan_.chunk_tokens();
-    return {take_matrix(tokens, columns), call_.tokens ? take_matrix(tokens, columns) : Matrix<T>{},
-            call_.static_features() ? take_matrix(plan_.block_rows, columns) : Matrix<T>{},
-            sizes_.projection ? take_matrix(tokens, sizes_.projection) : Matrix<T>{}};
+    const auto take = [&](bool needed, int64_t rows, int64_t width) {
+      return needed ? take_matrix<T>(arena_, rows, width) : Matrix<T>{};
+    };
+    return {take(true, tokens, columns), take(static_cast<bool>(call_.tokens), tokens, columns),
+            take(call_.static_features() > 0, plan_.block_rows, columns),
+            take(sizes_.projection > 0, tokens, sizes_.projection)};
   }
 
   // Each direction writes its own term of an input's gradient, the first straight to the caller.
@@ -196,80 +193,6 @@ class BackwardPass {
       deliver(dstatic_, call_.dstatic, call_.static_features(), 0, row);
   }
 
-  // Likewise each slice of the batch has its own term of a layer's weight gradients.
-  void take_weight_sums() {
-    bool contiguous = true;
-    for (const CellWeights& cell : call_.dweights)
-      for (const View* view : {&cell.w_ih, &cell.w_hh, &cell.w_hr})
-        if (*view) {
-          contiguous &= view->inner_stride() == 1 && view->data;
-          prefer_huge_pages(*view);
-        }
-    const int64_t gates = kGates * sizes_.hidden;
-    const int64_t input = std::max(sizes_.input, sizes_.layers > 1 ? sizes_.width() : 0);
-    const int64_t cells = plan_.layer_crews ? sizes_.layers : sizes_.directions;  // At a time.
-    sums_ = arena_.make<WeightSums<T>>(plan_.batch_slices * cells, [&](int64_t index) {
-      T* bias = call_.dweights[0].b_ih ? arena_.take<T>(gates) : nullptr;
-      if (index < cells && contiguous) return WeightSums<T>{.bias = bias};
-      return WeightSums<T>{take_matrix(gates, input), take_matrix(gates, sizes_.output()),
-                           take_matrix(sizes_.projection, sizes_.hidden), bias};
-    });
-  }
-
-  WeightSums<T> sums(int64_t layer, int64_t direction, int64_t batch_slice) const {
-    const WeightSums<T>& own =
-        sums_[plan_.layer_crews ? layer : batch_slice * sizes_.directions + direction];
-    if (own.w_hh.data) return own;
-    const CellWeights& wanted = call_.dweights[sizes_.cell(layer, direction)];
-    const auto matrix = [](const View& view) { return Matrix<T>{view.at<T>(), view.strides[0]}; };
-    return {matrix(wanted.w_ih), matrix(wanted.w_hh), matrix(wanted.w_hr), own.bias};
-  }
-
-  void deliver_weights(int64_t layer, int part, int parts) {
-    for (int64_t direction = 0; direction < sizes_.directions; ++direction) {
-      const CellWeights& wanted = call_.dweights[sizes_.cell(layer, direction)];
-      const WeightSums<T> first = sums(layer, direction, 0);
-      const auto deliver = [&](const View& view, Matrix<T> WeightSums<T>::* field) {
-        const Range rows = share(view.shape[0], part, parts);
-        for (int64_t slice = 1; slice < plan_.batch_slices; ++slice) {
-          const Matrix<T> sum = first.*field, term = sums(layer, direction, slice).*field;
-          for (int64_t row = rows.begin; row < rows.end; ++row)
-            kernels_.add(sum[row], 1, term[row], sum[row], view.shape[1]);
-        }
-        if ((first.*field).data == view.data) return;
-        if (view.strides[0] == 1) return write_column_major(view, first.*field, rows);
-        for (int64_t row = rows.begin; row < rows.end; ++row)
-          row_of<T>(view, row).write((first.*field)[row], view.shape[1]);
-      };
-      deliver(wanted.w_ih, &WeightSums<T>::w_ih);
-      deliver(wanted.w_hh, &WeightSums<T>::w_hh);
-      deliver(wanted.w_hr, &WeightSums<T>::w_hr);
-
-      if (!first.bias) continue;
-      const Range some = share(kGates * sizes_.hidden, part, parts, kMaxLanes);
-      T* bias = first.bias + some.begin;
-      for (int64_t slice = 1; slice < plan_.batch_slices; ++slice)
-        kernels_.add(bias, 1, sums(layer, direction, slice).bias + some.begin, bias, some.size());
-      for (const View* view : {&wanted.b_ih, &wanted.b_hh})
-        if (*view) row_of<T>(*view, some.begin).write(bias, some.size());
-    }
-  }
-
-  // Packing a block into one panel transposes it.
-  void write_column_major(const View& view, Matrix<T> sum, Range rows) const {
-    constexpr int64_t kDepth = 64;
-    T block[kDepth * kPanelVectors * kMaxLanes];
-    const int64_t width = kernels_.panel();
-    for (int64_t k = 0; k < view.shape[1]; k += kDepth)
-      for (int64_t row = rows.begin; row < rows.end; row += width) {
-        const int64_t depth = std::min(kDepth, view.shape[1] - k);
-        const int64_t count = std::min(width, rows.end - row);
-        kernels_.pack({block, 0, sum[row] + k, 1, sum.pitch, depth, count});
-        for (int64_t n = 0; n < depth; ++n)
-          std::copy_n(block + n * width, count, view.at<T>(row, k + n));
-      }
-  }
-
   void find_last_steps() {
     for (int64_t direction = 0; direction < sizes_.directions; ++direction)
       last_steps_[direction] = arena_.make<int64_t>(call_.batch, [&](int64_t row) {
@@ -288,10 +211,10 @@ class BackwardPass {
   const Tape<T> tape_;
   Arena arena_;
   const int64_t* edges_;
+  const WeightTotals<T> totals_;
   Sequence<T> dx_[2], dstatic_[2];  // By direction.
   Sequence<T> between_[2][2];       // Of the outputs of even and odd layers, by direction above.
   const int64_t* last_steps_[2] = {};
-  WeightSums<T>* sums_ = nullptr;  // By slice of the batch and direction; in a wavefront, by layer.
   CrewBuffers<T>* shared_;
   BackwardSlice<T>* slices_;
 };

@@ -5,6 +5,13 @@
 
 namespace fl::cpu {
 
+// Rows whose pitch is an odd number of cache lines, so that a column spreads over all cache sets.
+template <class T>
+Matrix<T> take_matrix(Arena& arena, int64_t rows, int64_t columns) {
+  const int64_t pitch = (padded(columns) / kMaxLanes | 1) * kMaxLanes;
+  return {arena.take<T>(rows, pitch), pitch};
+}
+
 // One crew's sums over its rows, in the weights' own layout.
 template <class T>
 struct WeightSums {

@@ -7,17 +7,18 @@ namespace fl::cpu {
 namespace {
 
 // The columns, cut into the strips that tiles go down: a panel each, or two if `wide`. A last strip
-// that is too thin to fill the pipes joins the one before it.
+// that is too thin to fill the pipes joins the one before it, if one tile then takes all the rows.
+// A single vector also joins unless that makes for short tiles over weights too deep for L1.
 template <class F>
 class Strips {
  public:
-  FL_INLINE Strips(uint64_t vectors, int64_t rows, bool wide)
+  FL_INLINE Strips(uint64_t vectors, int64_t rows, int64_t depth, bool wide)
       : wide_(wide), regular_(vectors / kPanelVectors >> wide), rest_(vectors & (width() - 1)) {
-    if (regular_ > 0 && rest_ > 0 && rest_ <= kPanelVectors &&
-        (rest_ == 1 || rows <= kTiles<F>.heights[width() + rest_ - 1])) {
-      --regular_;
-      rest_ += width();
-    }
+    if (regular_ == 0 || rest_ == 0 || rest_ > kPanelVectors) return;
+    const int height = kTiles<F>.heights[width() + rest_ - 1];
+    if (rows > height && (rest_ > 1 || (height < 4 && depth > 128))) return;
+    --regular_;
+    rest_ += width();
   }
 
   FL_INLINE int64_t count() const { return regular_ + (rest_ > 0); }
@@ -91,7 +92,7 @@ void product(const Product<typename F::Scalar>& p, const Panels& panels) {
   // best as a single stream.
   const bool wide = p.rows <= TileTable<F>::height(kWideVectors) &&
                     (F::kGroup > 1 || F::kBytes < 64 || bytes <= kMayFitL1 || swept > kSureToFitL3);
-  const Strips<F> strips(ceil_div(p.columns, kVector), p.rows, wide);
+  const Strips<F> strips(ceil_div(p.columns, kVector), p.rows, p.depth, wide);
   const Stack usual(p.rows, TileTable<F>::kRows);
 
   const Fetch fetch = choose_fetch(p, usual.tiles, bytes, swept);

@@ -39,8 +39,9 @@ void choose_runs(Plan& plan, const Lstm& call, const Job& job) {
   const int64_t vectors = ceil_div(kGates * call.weights.sizes.hidden, job.lanes);
   if (!job.plain_steps || !(job.packed || plan.pack) || vectors > kMostVectors) return;
   if (forced.runs == 0 || forced.winograd > 0) return;
+  const bool narrows_to_int8 = job.weight_bytes == 1 && job.speed > 1;
   plan.runs = forced.runs > 0 || call.batch <= 4 ||
-              (call.steps >= 4 && job.weight_bytes > 1 && call.weights.sizes.hidden >= 12);
+              (call.steps >= 4 && !narrows_to_int8 && call.weights.sizes.hidden >= 12);
   const int64_t depth = kLikelyInL1 / (vectors * job.lanes * job.weight_bytes);
   plan.most_run_depth = std::min(depth - call.weights.sizes.hidden, kDepthBlock);
 }
